@@ -1,0 +1,1 @@
+//! Asynchronous, incremental, verified checkpoints on any object store.

@@ -1,0 +1,1 @@
+//! A tensor-parallel Llama server that survives the loss of any rank.

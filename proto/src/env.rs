@@ -1,0 +1,20 @@
+//! The environment variables through which a rank learns who and where it is.
+
+/// The rank's number, from 0.
+pub const RANK: &str = "RANK";
+/// How many ranks the job has.
+pub const WORLD_SIZE: &str = "WORLD_SIZE";
+/// How many of them run on this node.
+pub const LOCAL_WORLD_SIZE: &str = "LOCAL_WORLD_SIZE";
+/// The node's Unix socket, which serves [`crate::rank`].
+pub const NODE_SOCKET: &str = "RINGKEEPER_NODE_SOCKET";
+/// Names this launch of the rank to its node.
+pub const SLOT: &str = "RINGKEEPER_SLOT";
+/// The path of the rank's counter page.
+pub const PAGE: &str = "RINGKEEPER_PAGE";
+/// The IP address to listen on for peers.
+pub const ADDRESS: &str = "RINGKEEPER_ADDRESS";
+/// The job's checkpoint store: a folder or a URL.
+pub const CHECKPOINT_STORE: &str = "RINGKEEPER_CHECKPOINT_STORE";
+/// A private folder in the node's shared memory that outlives ranks and ends with the job.
+pub const SHARED_MEMORY: &str = "RINGKEEPER_SHARED_MEMORY";

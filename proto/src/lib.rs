@@ -1,0 +1,29 @@
+//! The messages and services that Ringkeeper's processes speak, and how they find each other.
+
+pub mod env;
+pub mod local;
+
+/// Between the gateway and an engine.
+pub mod engine {
+    tonic::include_proto!("ringkeeper.engine");
+}
+
+/// Between a gateway and the controller.
+pub mod gateway {
+    tonic::include_proto!("ringkeeper.gateway");
+}
+
+/// Between a node and the controller.
+pub mod node {
+    tonic::include_proto!("ringkeeper.node");
+}
+
+/// Between the command line and the controller.
+pub mod operator {
+    tonic::include_proto!("ringkeeper.operator");
+}
+
+/// Between a rank and its node.
+pub mod rank {
+    tonic::include_proto!("ringkeeper.rank");
+}

@@ -1,0 +1,65 @@
+//! Unix sockets, which carry everything that stays on one machine.
+//!
+//! They are reached through a descriptor of their folder, since a socket's address holds only 107
+//! bytes and a home's path may be longer.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use hyper_util::rt::TokioIo;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::transport::{Channel, Endpoint};
+
+/// Listens at `socket`, for this user alone, in place of whatever was there.
+pub fn listen(socket: &Path) -> io::Result<UnixListener> {
+    let _ = fs::remove_file(socket);
+    let listener = by_short_path(socket, UnixListener::bind)?;
+    fs::set_permissions(socket, fs::Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+/// [`listen`], as a gRPC server takes it.
+pub fn incoming(socket: &Path) -> io::Result<UnixListenerStream> {
+    let listener = listen(socket)?;
+    listener.set_nonblocking(true)?;
+    Ok(UnixListenerStream::new(listener.try_into()?))
+}
+
+pub fn connect(socket: &Path) -> io::Result<tokio::net::UnixStream> {
+    let stream = by_short_path(socket, UnixStream::connect)?;
+    stream.set_nonblocking(true)?;
+    stream.try_into()
+}
+
+/// A gRPC channel that connects on first use, and again on the first use after a break.
+pub fn channel(socket: &Path) -> Channel {
+    let socket = socket.to_owned();
+    let connector =
+        tower::service_fn(move |_| std::future::ready(connect(&socket).map(TokioIo::new)));
+    Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector)
+}
+
+fn by_short_path<T>(socket: &Path, open: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    let (Some(folder), Some(name)) = (socket.parent(), socket.file_name()) else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let folder = File::open(folder)?;
+    open(Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
+}
+
+#[cfg(test)]
+mod tests {
+    #[tokio::test]
+    async fn a_socket_may_lie_deeper_than_an_address_can_say() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("é ".repeat(60));
+        std::fs::create_dir(&folder).unwrap();
+        let listener = super::listen(&folder.join("deep.sock")).unwrap();
+        let _client = super::connect(&folder.join("deep.sock")).unwrap();
+        assert!(listener.accept().is_ok());
+    }
+}

@@ -1,0 +1,1 @@
+//! Job files, verdicts and recovery plans, as a pure state machine.

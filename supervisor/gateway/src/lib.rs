@@ -1,0 +1,1 @@
+//! The OpenAI-compatible address that outlives the engine behind it.

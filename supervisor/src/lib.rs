@@ -1,0 +1,1 @@
+//! A supervisor for multi-node GPU jobs.

@@ -1,0 +1,1 @@
+//! Collectives that can be aborted.

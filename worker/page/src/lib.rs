@@ -1,0 +1,1 @@
+//! The shared-memory counters that a rank writes and its node reads.

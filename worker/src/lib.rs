@@ -1,0 +1,1 @@
+//! The Rust SDK: join a ring, report progress, recover in place.
