@@ -1,0 +1,114 @@
+//! What all ranks must agree on when they enter a collective.
+
+use std::fmt;
+
+/// A kind of collective. The numbers are part of the page's layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Function {
+    Other = 0,
+    AllReduce = 1,
+    AllGather = 2,
+    ReduceScatter = 3,
+    Broadcast = 4,
+    Barrier = 5,
+    Reduce = 6,
+    AllToAll = 7,
+}
+
+/// The type of a buffer's elements. The numbers are part of the page's layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DataType {
+    Other = 0,
+    U8 = 1,
+    F16 = 2,
+    BF16 = 3,
+    F32 = 4,
+}
+
+const FUNCTION_NAMES: [&str; 8] = [
+    "collective",
+    "all-reduce",
+    "all-gather",
+    "reduce-scatter",
+    "broadcast",
+    "barrier",
+    "reduce",
+    "all-to-all",
+];
+const DATA_TYPE_NAMES: [&str; 5] = ["elements", "u8", "f16", "bf16", "f32"];
+
+/// One collective call, equal on all ranks that make the same one. It reads like
+/// "all-reduce of 1024 f32".
+///
+/// It keeps numbers that this build has no name for, so those of a newer writer still compare.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Signature {
+    function: u8,
+    data_type: u8,
+    root: u32,
+    count: u64,
+}
+
+impl Signature {
+    pub const BARRIER: Self = Self::new(Function::Barrier, DataType::Other, 0);
+
+    /// As in NCCL, `count` is one rank's share for an all-gather or a reduce-scatter.
+    pub const fn new(function: Function, data_type: DataType, count: u64) -> Self {
+        Self { function: function as u8, data_type: data_type as u8, root: 0, count }
+    }
+
+    #[must_use]
+    pub const fn with_root(self, root: u32) -> Self {
+        Self { root, ..self }
+    }
+
+    /// The first word has the function in bits 0 to 7, the data type in 8 to 15 and the root in 32
+    /// to 63. The second is the count.
+    pub const fn to_words(self) -> [u64; 2] {
+        [self.function as u64 | (self.data_type as u64) << 8 | (self.root as u64) << 32, self.count]
+    }
+
+    pub const fn from_words([kind, count]: [u64; 2]) -> Self {
+        Self {
+            function: kind as u8,
+            data_type: (kind >> 8) as u8,
+            root: (kind >> 32) as u32,
+            count,
+        }
+    }
+
+    /// Its function's place among a slot's counters.
+    pub(crate) fn column(self) -> usize {
+        known(self.function, &FUNCTION_NAMES)
+    }
+}
+
+/// A number that has no name counts as `Other`.
+fn known(number: u8, names: &[&str]) -> usize {
+    if usize::from(number) < names.len() { number.into() } else { 0 }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is = |function: Function| self.function == function as u8;
+        f.write_str(FUNCTION_NAMES[self.column()])?;
+        if !is(Function::Barrier) {
+            let data_type = DATA_TYPE_NAMES[known(self.data_type, &DATA_TYPE_NAMES)];
+            write!(f, " of {} {data_type}", self.count)?;
+        }
+        if is(Function::Broadcast) {
+            write!(f, " from rank {}", self.root)?;
+        } else if is(Function::Reduce) {
+            write!(f, " to rank {}", self.root)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

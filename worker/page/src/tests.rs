@@ -1,0 +1,130 @@
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use crate::{Counters, DataType, Function, Reader, Signature, Snapshot, Writer, create};
+
+const SUM: Signature = Signature::new(Function::AllReduce, DataType::F32, 1024);
+
+fn page() -> (File, Writer, Reader) {
+    let file = File::from(create().unwrap());
+    let (writer, reader) = (Writer::open(&path(&file)), Reader::open(&path(&file)));
+    (file, writer.unwrap(), reader.unwrap())
+}
+
+fn path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// Writes words as a program in another language would, by the documented numbers.
+fn poke(file: &File, words: &[(u64, u64)]) {
+    for (word, value) in words {
+        file.write_all_at(&value.to_ne_bytes(), word * 8).unwrap();
+    }
+}
+
+#[test]
+fn the_node_reads_what_the_rank_wrote() {
+    let (_file, writer, reader) = page();
+    assert_eq!(reader.snapshot(), Snapshot::default());
+
+    let mut tally = writer.tally(7).unwrap();
+    tally.enter(Signature::BARRIER);
+    tally.finish(Signature::BARRIER);
+    tally.enter(SUM);
+    writer.beat();
+    writer.step(0);
+    let (outer, inner) = (writer.busy(), writer.busy());
+    drop(inner);
+
+    let pid = std::process::id();
+    let counters =
+        vec![Counters { pid, communicator: 7, entered: 2, finished: 1, latest: Some(SUM) }];
+    assert_eq!(
+        reader.snapshot(),
+        Snapshot { heartbeat: Some(1), step: Some(0), busy: true, counters }
+    );
+    drop(outer);
+    assert!(!reader.snapshot().busy);
+}
+
+#[test]
+fn any_number_of_epochs_fit_and_each_starts_at_zero() {
+    let (_file, writer, reader) = page();
+    for epoch in 1..1000 {
+        let mut tally = writer.tally(epoch).unwrap();
+        let [only] = &reader.snapshot().counters[..] else { panic!("one communicator is open") };
+        assert_eq!((only.communicator, only.entered, only.latest), (epoch, 0, None));
+        tally.enter(SUM);
+    }
+    let open: Vec<_> = (0..).map_while(|id| writer.tally(id)).collect();
+    assert_eq!((open.len(), reader.snapshot().counters.len()), (96, 96));
+}
+
+#[test]
+fn a_foreign_writer_that_freezes_in_mid_write_shows_no_signature() {
+    let (file, _writer, reader) = page();
+    let slot = 32 * 127;
+    poke(&file, &[(slot, 42), (slot + 2, 9), (slot + 1, 1)]);
+    poke(
+        &file,
+        &[(slot + 4, 0x0401), (slot + 5, 1024), (slot + 3, 1), (slot + 9, 1), (slot + 21, 1)],
+    );
+    let whole = Counters { pid: 42, communicator: 9, entered: 1, finished: 1, latest: Some(SUM) };
+    assert_eq!(reader.snapshot().counters, std::slice::from_ref(&whole));
+
+    // The next collective is described but not yet counted.
+    poke(&file, &[(slot + 5, 2048), (slot + 3, 2)]);
+    assert_eq!(reader.snapshot().counters, [Counters { latest: None, ..whole }]);
+}
+
+#[test]
+fn a_signature_always_belongs_to_its_count_while_the_writer_runs() {
+    let (_file, writer, reader) = page();
+    std::thread::scope(|scope| {
+        let rank = scope.spawn(|| {
+            for epoch in 0..20_000 {
+                let mut tally = writer.tally(epoch).unwrap();
+                for n in 1..20 {
+                    let call = Signature::new(Function::AllReduce, DataType::F32, epoch * 100 + n);
+                    tally.enter(call);
+                    tally.finish(call);
+                }
+            }
+        });
+        while !rank.is_finished() {
+            for seen in reader.snapshot().counters {
+                let expected = seen.communicator * 100 + seen.entered;
+                assert!(seen.latest.is_none_or(|call| call.to_words()[1] == expected), "{seen:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_scribbles_or_truncates_cannot_harm_the_reader() {
+    let (file, _writer, reader) = page();
+    assert!(file.set_len(0).is_err());
+    file.write_all_at(&[0xff; 32 * 1024], 0).unwrap();
+    assert_eq!(reader.snapshot().counters, []);
+    assert_eq!(Signature::from_words([u64::MAX, 3]).to_string(), "collective of 3 elements");
+}
+
+#[test]
+fn other_files_and_versions_are_refused() {
+    let (file, ..) = page();
+    poke(&file, &[(1, 2)]);
+    assert!(Writer::open(&path(&file)).unwrap_err().to_string().contains("version 2"));
+    let plain = tempfile::tempfile().unwrap();
+    plain.set_len(32 * 1024).unwrap();
+    assert!(Reader::open(&path(&plain)).unwrap_err().to_string().contains("not sealed"));
+}
+
+#[test]
+fn signatures_read_as_prose() {
+    let broadcast = Signature::new(Function::Broadcast, DataType::U8, 16).with_root(2);
+    assert_eq!(SUM.to_string(), "all-reduce of 1024 f32");
+    assert_eq!(broadcast.to_string(), "broadcast of 16 u8 from rank 2");
+    assert_eq!(Signature::BARRIER.to_string(), "barrier");
+}

@@ -1,0 +1,106 @@
+//! The rank's side of the page.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use memmap2::MmapRaw;
+
+use crate::Signature;
+use crate::layout::{ATOMIC_SLOTS, Mapped, Slot};
+
+/// Writes a page, from any thread. Clones are cheap.
+#[derive(Clone, Debug)]
+pub struct Writer(Arc<Mapped>);
+
+impl Writer {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(path)?;
+        Ok(Self(Arc::new(Mapped::new(MmapRaw::map_raw(&file)?)?)))
+    }
+
+    /// Shows that the process still runs. Once it has beaten, silence counts as a freeze.
+    pub fn beat(&self) {
+        self.0.heartbeat.fetch_add(1, Relaxed);
+    }
+
+    pub fn step(&self, step: u64) {
+        self.0.step_plus_one.store(step.saturating_add(1), Relaxed);
+    }
+
+    /// Declares long work outside collectives, for as long as the guard lives.
+    pub fn busy(&self) -> Busy {
+        self.0.busy.fetch_add(1, Relaxed);
+        Busy(self.clone())
+    }
+
+    /// Starts to count a communicator's collectives. `None` if 96 are being counted already.
+    pub fn tally(&self, communicator: u64) -> Option<Tally> {
+        let pid = std::process::id().into();
+        let take = |slot: &Slot| slot.owner.compare_exchange(0, pid, Acquire, Relaxed).is_ok();
+        let index = self.0.slots[..ATOMIC_SLOTS].iter().position(take)?;
+        let slot = &self.0.slots[index];
+        for word in slot.entered.iter().chain(&slot.finished).chain([&slot.latest_is_for]) {
+            word.store(0, Release);
+        }
+        slot.communicator.store(communicator, Release);
+        slot.tenancy.fetch_or(1, Release);
+        Some(Tally { page: self.clone(), index, entered: 0 })
+    }
+}
+
+/// Keeps a rank marked as busy until it is dropped.
+#[derive(Debug)]
+#[must_use = "the rank is busy only while this guard lives"]
+pub struct Busy(Writer);
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.0.busy.fetch_sub(1, Relaxed);
+    }
+}
+
+/// The counters of one communicator. Dropping it frees their slot.
+#[derive(Debug)]
+pub struct Tally {
+    page: Writer,
+    index: usize,
+    entered: u64,
+}
+
+impl Tally {
+    pub fn enter(&mut self, collective: Signature) {
+        self.entered += 1;
+        let slot = self.slot();
+        slot.latest_is_for.store(0, Release);
+        for (word, value) in slot.latest.iter().zip(collective.to_words()) {
+            word.store(value, Release);
+        }
+        slot.latest_is_for.store(self.entered, Release);
+        raise(&slot.entered[collective.column()]);
+    }
+
+    /// Only for a collective that was entered and has succeeded.
+    pub fn finish(&mut self, collective: Signature) {
+        raise(&self.slot().finished[collective.column()]);
+    }
+
+    fn slot(&self) -> &Slot {
+        &self.page.0.slots[self.index]
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        raise(&self.slot().tenancy);
+        self.slot().owner.store(0, Release);
+    }
+}
+
+/// A slot has one writer, so this needs no locked instruction.
+fn raise(count: &AtomicU64) {
+    count.store(count.load(Relaxed).wrapping_add(1), Release);
+}
