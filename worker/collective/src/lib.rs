@@ -1,1 +1,31 @@
-//! Collectives that can be aborted.
+//! Collectives that another thread can abort.
+//!
+//! A [`Communicator`] promises three things:
+//!
+//! - Each element is summed in rank order, in `f32`, and rounded once. The result is the same to
+//!   the bit on every rank, whatever the buffer's length and the element's place in it.
+//! - Ranks that enter different collectives get an error, never wrong data.
+//! - After any error it stays failed. Recovery means forming a new one.
+//!
+//! It has no opinion on how long a peer may take: whoever supervises the ranks ends a wait through
+//! [`Abort`]. Waiting uses no CPU.
+
+mod abort;
+mod buffer;
+mod communicator;
+mod error;
+mod sum;
+mod tcp;
+#[cfg(test)]
+mod tests;
+
+pub use abort::Abort;
+pub use buffer::{Buffer, BufferMut, Element, Memory};
+pub use communicator::Communicator;
+pub use error::Error;
+pub use half::{bf16, f16};
+pub use ringkeeper_page::Signature;
+pub use sum::Summable;
+
+/// The version of the wire format, which all ranks of a ring must share.
+pub const PROTOCOL: u32 = 1;
