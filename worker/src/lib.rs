@@ -1,1 +1,42 @@
-//! The Rust SDK: join a ring, report progress, recover in place.
+//! The Rust SDK: join a ring, report progress, and recover without leaving the process.
+//!
+//! When a rank fails, the supervisor replaces that one. The others keep their process and their
+//! weights: their collectives fail, [`Worker::run`] forms the next ring and calls them again.
+//!
+//! ```
+//! use ringkeeper_worker::Worker;
+//!
+//! fn main() -> anyhow::Result<()> {
+//!     let worker = Worker::attach()?;
+//!     // Load weights here, once for the life of the process.
+//!     worker.run(|ring| {
+//!         // Restore state here, once for each ring.
+//!         ring.ready();
+//!         for step in 1..=100 {
+//!             let mut gradient = [1.0_f32; 1024];
+//!             ring.all_reduce(&mut gradient)?;
+//!             ring.step(step);
+//!         }
+//!         Ok(())
+//!     })
+//! }
+//! ```
+
+mod error;
+mod launch;
+mod node;
+mod rendezvous;
+mod reporter;
+mod ring;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+pub use error::Error;
+pub use reporter::{Busy, Reporter};
+pub use ring::Ring;
+pub use ringkeeper_collective::{
+    Abort, Buffer, BufferMut, Communicator, Element, Error as RingError, Memory, Summable, bf16,
+    f16,
+};
+pub use worker::Worker;

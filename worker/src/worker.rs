@@ -1,0 +1,163 @@
+//! The recover loop: wait for an epoch, offer, form, work, and again.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ringkeeper_collective::PROTOCOL;
+use ringkeeper_page::Writer;
+use ringkeeper_proto::rank::{Breakage, Offer, RingOrder};
+
+use crate::launch::Launch;
+use crate::rendezvous::Rendezvous;
+use crate::{Abort, Communicator, Error, Memory, Reporter, Ring, RingError, node};
+
+/// This process, as one rank of a job.
+#[derive(Debug)]
+pub struct Worker {
+    launch: Option<Launch>,
+    reporter: Reporter,
+}
+
+impl Worker {
+    /// Makes this process known to its node, and returns at once. Call it first, before any slow
+    /// loading: from here on the supervisor can tell a slow rank from a frozen one.
+    ///
+    /// With no supervisor, the program runs as a ring of one, unless `WORLD_SIZE` asks for more.
+    pub fn attach() -> Result<Self, Error> {
+        static ATTACHED: AtomicBool = AtomicBool::new(false);
+        match Launch::read(|name| std::env::var_os(name))? {
+            None => Ok(Self::alone()),
+            Some(_) if ATTACHED.swap(true, Ordering::Relaxed) => Err(Error::AttachedTwice),
+            Some(launch) => Self::supervised(launch),
+        }
+    }
+
+    /// A ring of one that reports to nobody, whatever the environment says. It suits tests.
+    pub fn alone() -> Self {
+        let rendezvous = Arc::new(Rendezvous::new(String::new()));
+        Self { launch: None, reporter: Reporter { page: None, rendezvous } }
+    }
+
+    pub(crate) fn supervised(launch: Launch) -> Result<Self, Error> {
+        let page = Writer::open(&launch.page)
+            .map_err(|cause| Error::Page { path: launch.page.clone(), cause })?;
+        let rendezvous = Arc::new(Rendezvous::new(launch.slot.clone()));
+        node::attend(launch.node_socket.clone(), page.clone(), rendezvous.clone())
+            .map_err(Error::Resources)?;
+        Ok(Self { launch: Some(launch), reporter: Reporter { page: Some(page), rendezvous } })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.launch.as_ref().map_or(0, |launch| launch.rank)
+    }
+
+    /// How many ranks the job had when this one was launched.
+    pub fn size(&self) -> usize {
+        self.launch.as_ref().map_or(1, |launch| launch.size)
+    }
+
+    pub fn reporter(&self) -> &Reporter {
+        &self.reporter
+    }
+
+    /// Calls `work` with each ring that the supervisor forms, until one call ends on a whole ring.
+    ///
+    /// It is the ring that decides this, not what `work` returns. If the ring broke or the
+    /// supervisor ended its epoch, the result is dropped and `work` is called again, so a ring's
+    /// error may be wrapped in any other, or lost. Otherwise the result is returned, `Ok` or `Err`.
+    ///
+    /// Ranks may have been stopped at different steps, and one may be a new process, so `work` must
+    /// begin by agreeing on a state, as by restoring a checkpoint.
+    pub fn run<T, E: From<Error>>(
+        self,
+        mut work: impl FnMut(&mut Ring) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let Some(launch) = &self.launch else {
+            let communicator = Communicator::alone(Abort::new().map_err(Error::Resources)?);
+            return work(&mut Ring::new(communicator, 1, self.reporter.clone()));
+        };
+        let rendezvous = &*self.reporter.rendezvous;
+        let (mut epoch, mut broken) = (0, None);
+        loop {
+            let abort = Abort::new().map_err(Error::Resources)?;
+            epoch = rendezvous.join_after(epoch, abort.clone())?;
+            // Its counters and connections were kept as evidence until the supervisor had judged.
+            drop(broken.take());
+            let Some(mut ring) = self.form(launch, epoch, abort)? else { continue };
+
+            let result = work(&mut ring);
+            match ring.check() {
+                _ if rendezvous.epoch() > epoch => {}
+                // With no order, an abort is the program's own.
+                Ok(()) | Err(RingError::Aborted | RingError::Usage(_)) => return result,
+                Err(error) => self.report(epoch, breakage(&error)),
+            }
+            broken = Some(ring);
+        }
+    }
+
+    /// `None` if this epoch will have no ring, which the supervisor then knows.
+    fn form(&self, launch: &Launch, epoch: u64, abort: Abort) -> Result<Option<Ring>, Error> {
+        let rendezvous = &self.reporter.rendezvous;
+        let cannot_listen = |cause| Error::Listen { address: launch.address, cause };
+        let listener = TcpListener::bind((launch.address, 0)).map_err(cannot_listen)?;
+        let offer = Offer {
+            address: listener.local_addr().map_err(cannot_listen)?.to_string(),
+            protocol: PROTOCOL,
+            transports: vec!["tcp".into()],
+            memory: Memory::Host.to_string(),
+        };
+        rendezvous.report_in(epoch, |state| state.offer = Some(offer));
+        let Some(order) = rendezvous.roster(epoch)? else { return Ok(None) };
+
+        let formed = connect(listener, launch.rank, &order, abort);
+        let Ok(mut communicator) = formed.map_err(|breakage| self.report(epoch, breakage)) else {
+            return Ok(None);
+        };
+        if let Some(tally) = self.reporter.page.as_ref().and_then(|page| page.tally(epoch)) {
+            communicator = communicator.counted_by(tally);
+        }
+        Ok(Some(Ring::new(communicator, epoch, self.reporter.clone())))
+    }
+
+    fn report(&self, epoch: u64, breakage: Breakage) {
+        tracing::info!("left the ring of epoch {epoch}: {}", breakage.reason);
+        self.reporter.rendezvous.report_in(epoch, |state| state.breakage = Some(breakage));
+    }
+}
+
+fn connect(
+    listener: TcpListener,
+    rank: usize,
+    order: &RingOrder,
+    abort: Abort,
+) -> Result<Communicator, Breakage> {
+    let address = |(peer, offer): (u32, &Offer)| {
+        let unfit = |reason| Breakage { reason, peer: Some(peer), mismatch: true };
+        if offer.protocol != PROTOCOL {
+            let theirs = offer.protocol;
+            return Err(unfit(format!(
+                "rank {peer} speaks version {theirs} of the ring's protocol, not {PROTOCOL}"
+            )));
+        }
+        offer.address.parse().map_err(|_| {
+            unfit(format!("rank {peer} offered {:?}, which is no TCP address", offer.address))
+        })
+    };
+    let addresses = (0..).zip(&order.roster).map(address).collect::<Result<Vec<_>, _>>()?;
+    let secret = order.secret.as_slice().try_into().map_err(|_| Breakage {
+        reason: "the ring's secret is not 32 bytes long".into(),
+        ..Breakage::default()
+    })?;
+    Communicator::over_tcp(listener, rank, &addresses, secret, abort)
+        .map_err(|error| breakage(&error))
+}
+
+fn breakage(error: &RingError) -> Breakage {
+    Breakage {
+        reason: error.to_string(),
+        peer: error.peer().map(|peer| peer as u32),
+        mismatch: matches!(error, RingError::Mismatch { .. }),
+    }
+}
