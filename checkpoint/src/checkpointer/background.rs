@@ -1,0 +1,227 @@
+//! The thread that takes a staged snapshot the rest of the way: upload, commit, collect.
+//!
+//! After its upload a rank watches the store. Rank 0 commits the newest save for which every shard
+//! has arrived, and the others see that in the log. A newer save is never held up by an older one
+//! that waits for a peer.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use super::Options;
+use super::claim::Claim;
+use super::progress::Progress;
+use crate::format::{self, Manifest, ShardId, Writer};
+use crate::log::Log;
+use crate::memory::{Staged, Tier};
+use crate::snapshot::Description;
+use crate::store::collect;
+use crate::store::objects::Objects;
+use crate::write::{self, Arrivals, Base, Packer};
+use crate::{Error, Result};
+
+const MIN_POLL: Duration = Duration::from_millis(5);
+const MAX_POLL: Duration = Duration::from_secs(1);
+
+pub(super) struct Job {
+    pub save: u64,
+    pub step: u64,
+    pub staged: Staged,
+    pub description: Description,
+}
+
+/// A save that this rank has uploaded.
+#[derive(Clone, Copy)]
+struct Uploaded {
+    writer: Writer,
+    save: u64,
+    step: u64,
+    at: Instant,
+}
+
+pub(super) struct Background {
+    pub objects: Objects,
+    pub rank: usize,
+    pub ranks: usize,
+    pub options: Options,
+    pub tier: Option<Tier>,
+    pub progress: Arc<Progress>,
+    pub claim: Claim,
+    /// `None` until the first upload.
+    pub base: Option<Base>,
+    /// The last of this writer's saves that is known to be committed.
+    pub committed: u64,
+}
+
+impl Background {
+    pub fn run(mut self, jobs: &Receiver<Job>) {
+        let mut pending: Option<Uploaded> = None;
+        loop {
+            // Polls thin out with the wait, and so add at most a quarter to it.
+            let patience =
+                pending.map_or(Duration::MAX, |p| (p.at.elapsed() / 4).clamp(MIN_POLL, MAX_POLL));
+            let job = match jobs.recv_timeout(patience) {
+                Ok(job) => Some(job),
+                Err(RecvTimeoutError::Timeout) => None,
+                Err(RecvTimeoutError::Disconnected) => return,
+            };
+            pending = pending.filter(|&uploaded| !self.settle(uploaded));
+            if let Some(job) = job {
+                let (save, step) = (job.save, job.step);
+                let uploaded = self.upload(job);
+                self.progress.update(|state| state.uploading = false);
+                match uploaded {
+                    Ok(uploaded) => pending = Some(uploaded).filter(|&new| !self.settle(new)),
+                    Err(error) => self.fail(save, step, error),
+                }
+            }
+        }
+    }
+
+    fn upload(&mut self, job: Job) -> Result<Uploaded> {
+        let Job { save, step, staged, description: Description { contents, metadata } } = job;
+        let (objects, rank, progress) = (&self.objects, self.rank, &self.progress);
+        let writer = self.claim.writer(objects, rank)?;
+        let log = Log::read(objects)?;
+        log.admit(objects, writer)?;
+        let base = match &mut self.base {
+            Some(base) => base,
+            none => none.insert(Base::inherit(objects, &log, rank)?),
+        };
+        let id = ShardId { generation: writer.generation, save, rank };
+        let packed = Packer::run(objects, id, base, step, metadata, |packer| {
+            let mut rest = staged.bytes;
+            contents.into_iter().try_for_each(|content| {
+                let bytes = rest.split_to(content.staged_len());
+                packer.add(content, |range| match progress.get().abandoned {
+                    true => Err(Error::Uncommitted { step, reason: "it was abandoned".into() }),
+                    false => Ok(bytes.slice(range)),
+                })
+            })
+        });
+        let shard = format::encode(&packed.inspect_err(|_| self.give_up(id))?);
+        if let (Some(tier), Some(slot)) = (&self.tier, staged.slot) {
+            tier.label(slot, &shard);
+        }
+        if !self.objects.create(&id.to_string(), shard)? {
+            return Err(Error::Invalid(format!("two processes save as rank {}", self.rank)));
+        }
+        Ok(Uploaded { writer, save, step, at: Instant::now() })
+    }
+
+    /// Looks at the store once. True if the fate of the save is now known.
+    fn settle(&mut self, uploaded: Uploaded) -> bool {
+        let Uploaded { save, step, at, .. } = uploaded;
+        let overdue = at.elapsed() > self.options.commit_timeout;
+        let obstacle = match self.look(uploaded) {
+            Ok(_) if self.committed >= save => return true,
+            Ok(absent) if absent.is_empty() => "rank 0 has yet to commit it".into(),
+            Ok(absent) => format!("the store lacks the shards of ranks {absent:?}"),
+            Err(outage @ Error::Unreachable { .. }) => outage.to_string(),
+            Err(error) => {
+                self.fail(save, step, error);
+                return true;
+            }
+        };
+        if overdue {
+            self.fail(save, step, Error::Uncommitted { step, reason: obstacle });
+        } else {
+            self.progress.update(|state| state.obstacle = Some(obstacle));
+        }
+        overdue
+    }
+
+    /// Commits, or learns of a commit. Returns the ranks that the save still waits for.
+    fn look(&mut self, Uploaded { writer, save, step, .. }: Uploaded) -> Result<Vec<usize>> {
+        let arrivals = Arrivals::list(&self.objects, writer.generation)?;
+        match arrivals.newest_complete(self.ranks) {
+            Some(complete) if self.rank == 0 && complete > self.committed => {
+                match write::commit(&self.objects, writer, complete, self.ranks) {
+                    Ok(manifest) => self.announce(manifest),
+                    Err(unfit @ (Error::Invalid(_) | Error::Damaged { .. })) => {
+                        self.give_up(ShardId {
+                            generation: writer.generation,
+                            save: complete,
+                            rank: 0,
+                        });
+                        if complete == save {
+                            return Err(unfit);
+                        }
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            _ => {
+                let log = Log::read(&self.objects)?;
+                let ours = log.manifests().find(|m| m.writer == writer && m.save > self.committed);
+                match ours {
+                    Some(manifest) => self.announce(manifest.clone()),
+                    None => log.admit(&self.objects, writer)?,
+                }
+            }
+        }
+        match arrivals.failed(save) {
+            None => Ok(arrivals.absent(save, self.ranks)),
+            Some(rank) => Err(Error::Uncommitted {
+                step,
+                reason: format!("rank {rank} gave up, and logged why"),
+            }),
+        }
+    }
+
+    fn announce(&mut self, manifest: Manifest) {
+        self.committed = manifest.save;
+        if let Some(tier) = &self.tier {
+            tier.set_manifest(&manifest);
+        }
+        if !self.progress.get().abandoned {
+            (self.options.on_commit)(&manifest.summary());
+        }
+        self.progress.update(|state| {
+            if state.settled.as_ref().is_none_or(|(save, _)| *save <= manifest.save) {
+                state.settled = Some((manifest.save, Ok(manifest.clone())));
+            }
+            state.newest = Some(manifest);
+        });
+        self.collect();
+    }
+
+    /// Tells the other ranks not to wait. Only for a save that cannot possibly commit, since
+    /// collection takes our word for it.
+    fn give_up(&self, id: ShardId) {
+        let _ = self.objects.put(&id.failure_name(), "");
+    }
+
+    fn fail(&self, save: u64, step: u64, error: Error) {
+        let fenced = matches!(error, Error::Fenced { .. });
+        if !self.progress.get().abandoned {
+            tracing::warn!(
+                "the checkpoint of step {step} failed; earlier ones are intact: {error}"
+            );
+        }
+        self.progress.update(|state| {
+            if fenced {
+                state.fatal = Some(error.clone());
+            }
+            state.settled = Some((save, Err(error)));
+        });
+        if !fenced {
+            self.collect();
+        }
+    }
+
+    fn collect(&self) {
+        if self.rank == 0
+            && let Err(error) = collect::run(&self.objects, self.options.keep)
+        {
+            tracing::warn!("old checkpoints were not removed this time: {error}");
+        }
+    }
+}
+
+/// Runs on a panic too, so that the caller never waits for a thread that is gone.
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.progress.update(|state| (state.stopped, state.uploading) = (true, false));
+    }
+}

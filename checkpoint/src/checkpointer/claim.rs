@@ -1,0 +1,84 @@
+//! How a group of ranks becomes the store's one writer.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::format::{Writer, WriterId};
+use crate::group::{agree, led};
+use crate::log::{self, Log};
+use crate::store::objects::Objects;
+use crate::{Error, Group, Result};
+
+/// How long a network file system may take to show one node what another wrote.
+const VISIBLE_WITHIN: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(50);
+
+pub(super) enum Claim {
+    Held(Writer),
+    /// The store was down, and the ranks went on from memory. The first save to reach it writes the
+    /// fence, but only over one of `predecessors`: any other writer may be a successor.
+    Deferred {
+        id: WriterId,
+        predecessors: Vec<WriterId>,
+    },
+}
+
+impl Claim {
+    /// The writer, claiming the store first if that is still to do.
+    pub fn writer(&mut self, objects: &Objects, rank: usize) -> Result<Writer> {
+        let writer = match self {
+            Self::Held(writer) => *writer,
+            Self::Deferred { id, predecessors } if rank == 0 => {
+                let log = Log::read(objects)?;
+                match log.owner() {
+                    Some(owner) if owner.id == *id => owner,
+                    Some(owner) if !predecessors.contains(&owner.id) => {
+                        return Err(objects.fenced());
+                    }
+                    _ => log::fence(objects, *id, log.head())?.ok_or_else(|| contended(objects))?,
+                }
+            }
+            Self::Deferred { id, .. } => await_fence(objects, *id)?
+                .ok_or_else(|| objects.unreachable("rank 0 has not reached it yet"))?,
+        };
+        *self = Self::Held(writer);
+        Ok(writer)
+    }
+}
+
+/// Fences out every earlier writer, and proves that all ranks see the same store.
+pub(super) fn claim(objects: &Objects, group: &mut dyn Group, id: WriterId) -> Result<Writer> {
+    for _ in 0..log::ATTEMPTS {
+        let head = led(group, || Ok(Log::read(objects)?.head()))?;
+        // Shows that the group was alive after `head` was read. So any successor's fence lies above
+        // it, and a rank 0 that freezes in here cannot wake up and fence its own replacement.
+        agree(group, Ok(()))?;
+        let Some(writer) = led(group, || log::fence(objects, id, head))? else { continue };
+        let seen = match group.rank() {
+            0 => Ok(writer),
+            rank => await_fence(objects, id).and_then(|seen| {
+                seen.ok_or_else(|| Error::NotShared { store: objects.name.clone(), rank })
+            }),
+        };
+        return agree(group, seen).map(|_| writer);
+    }
+    Err(contended(objects))
+}
+
+fn await_fence(objects: &Objects, id: WriterId) -> Result<Option<Writer>> {
+    let started = Instant::now();
+    loop {
+        let overdue = started.elapsed() > VISIBLE_WITHIN;
+        let log = Log::read(objects)?;
+        let mut writers =
+            log.entries().filter_map(|(_, entry)| Some(entry.as_ref().ok()?.writer()));
+        match writers.find(|writer| writer.id == id) {
+            None if !overdue => thread::sleep(POLL),
+            found => return Ok(found),
+        }
+    }
+}
+
+fn contended(objects: &Objects) -> Error {
+    objects.unreachable("other writers keep opening it")
+}

@@ -1,0 +1,49 @@
+//! What the caller and the background thread know of each other.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::format::Manifest;
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(super) struct Progress {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Set by the caller with each save, and cleared once its staging buffer is free.
+    pub uploading: bool,
+    /// The last save whose fate is known, and that fate.
+    pub settled: Option<(u64, Result<Manifest>)>,
+    /// What the last save is waiting for.
+    pub obstacle: Option<String>,
+    /// The newest checkpoint restored or committed.
+    pub newest: Option<Manifest>,
+    /// Why no save can succeed any more.
+    pub fatal: Option<Error>,
+    /// The caller has gone, and the background thread should stop.
+    pub abandoned: bool,
+    /// The background thread has ended.
+    pub stopped: bool,
+}
+
+impl Progress {
+    pub fn get(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.get());
+        self.changed.notify_all();
+    }
+
+    /// The state once `done` holds, the thread has ended, or the time is up.
+    pub fn wait(&self, timeout: Duration, done: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let waiting = |state: &mut State| !state.stopped && !done(state);
+        let woken = self.changed.wait_timeout_while(self.get(), timeout, waiting);
+        woken.unwrap_or_else(PoisonError::into_inner).0
+    }
+}
