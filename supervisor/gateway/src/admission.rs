@@ -1,0 +1,73 @@
+//! Lets a request in, or refuses it before it has cost anything.
+
+use std::sync::Arc;
+
+use axum::body::{Body, HttpBody};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use crate::limits::Limits;
+use crate::openai::ApiError;
+
+pub struct Admission {
+    limits: Limits,
+    places: Arc<Semaphore>,
+    bytes: Arc<Semaphore>,
+}
+
+/// An open request's share of the gateway, given back when it is dropped.
+pub struct Ticket {
+    _place: OwnedSemaphorePermit,
+    bytes: OwnedSemaphorePermit,
+}
+
+impl Admission {
+    pub fn new(limits: Limits) -> Self {
+        let pool = |size| Arc::new(Semaphore::new(size));
+        Self { limits, places: pool(limits.requests), bytes: pool(limits.all_bodies_bytes) }
+    }
+
+    pub fn ticket(&self) -> Result<Ticket, ApiError> {
+        Ok(Ticket { _place: take(&self.places, 1)?, bytes: take(&self.bytes, 0)? })
+    }
+
+    /// Reads a body at the ticket's expense.
+    pub async fn read(&self, body: Body, ticket: &mut Ticket) -> Result<Vec<u8>, ApiError> {
+        self.fits(body.size_hint().lower())?;
+        let (mut chunks, mut whole) = (body.into_data_stream(), Vec::new());
+        let upload = async {
+            while let Some(chunk) = chunks.next().await {
+                let chunk = chunk.map_err(|error| {
+                    ApiError::invalid(format!("The body was cut off: {error}."))
+                })?;
+                self.fits((whole.len() + chunk.len()) as u64)?;
+                ticket.bytes.merge(take(&self.bytes, chunk.len())?);
+                whole.extend_from_slice(&chunk);
+            }
+            Ok(whole)
+        };
+        timeout(self.limits.upload, upload).await.unwrap_or_else(|_| {
+            let message = format!("The body did not arrive within {:?}.", self.limits.upload);
+            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "upload_timeout", message))
+        })
+    }
+
+    fn fits(&self, bytes: u64) -> Result<(), ApiError> {
+        let most = self.limits.body_bytes;
+        if bytes <= most as u64 {
+            return Ok(());
+        }
+        let message = format!("A request may have at most {most} bytes. Send a shorter prompt.");
+        Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message))
+    }
+}
+
+fn take(pool: &Arc<Semaphore>, amount: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+    let taken =
+        amount.try_into().ok().and_then(|amount| pool.clone().try_acquire_many_owned(amount).ok());
+    taken.ok_or_else(|| {
+        ApiError::unavailable("overloaded", "Too many requests are open. Try again shortly.")
+    })
+}

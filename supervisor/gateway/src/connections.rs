@@ -1,0 +1,89 @@
+//! Accepts connections, bounds how long a client can hold one for nothing, and closes them all.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use rustix::net::sockopt;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::{Gateway, routes};
+
+/// A client that takes no bytes for this long is gone.
+const UNREAD_MS: u32 = 10 * 60 * 1000;
+/// How long a refused client may go on sending.
+const LINGER: Duration = Duration::from_secs(5);
+/// How long clients have to take their errors at shutdown.
+const FAREWELL: Duration = Duration::from_millis(500);
+const ACCEPT_AGAIN: Duration = Duration::from_millis(100);
+
+pub async fn serve(
+    listener: TcpListener,
+    gateway: &Arc<Gateway>,
+    shutdown: impl Future<Output = ()>,
+) {
+    allow_many_descriptors();
+    let router = routes::router(gateway.clone());
+    // With room to spare, so that a request past the limit is refused and not left unheard.
+    let most_connections = 2 * gateway.limits.requests;
+    let (mut connections, mut shutdown) = (JoinSet::new(), pin!(shutdown));
+    loop {
+        tokio::select! {
+            () = &mut shutdown => break,
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept(), if connections.len() < most_connections => match accepted {
+                Ok((socket, _)) => _ = connections.spawn(attend(socket, router.clone(), gateway.clone())),
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    sleep(ACCEPT_AGAIN).await;
+                }
+            },
+        }
+    }
+    drop(listener);
+    gateway.closing.send_replace(true);
+    let _ = timeout(FAREWELL, async { while connections.join_next().await.is_some() {} }).await;
+}
+
+async fn attend(mut socket: TcpStream, router: Router, gateway: Arc<Gateway>) {
+    // These fail only on a connection that is already dead.
+    let _ = socket.set_nodelay(true);
+    let _ = sockopt::set_tcp_user_timeout(&socket, UNREAD_MS);
+    {
+        let mut http = pin!(
+            http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(gateway.limits.upload)
+                .serve_connection(TokioIo::new(&mut socket), TowerToHyperService::new(router))
+        );
+        tokio::select! {
+            _ = &mut http => {}
+            () = gateway.closed() => {
+                http.as_mut().graceful_shutdown();
+                let _ = http.await;
+                return;
+            }
+        }
+    }
+    // Closing on unread bytes resets the connection, and a client that is still sending a body
+    // would lose the refusal that we sent it.
+    let _ = socket.shutdown().await;
+    let _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
+}
+
+/// The usual soft limit of 1,024 is below our own.
+fn allow_many_descriptors() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}

@@ -1,0 +1,71 @@
+use std::fmt::Display;
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+const RETRY_AFTER_SECONDS: u16 = 5;
+
+/// A refusal or a failure, as a client sees it.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    param: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into(), param: None }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
+    }
+
+    /// `problem` goes on from the parameter's name.
+    pub fn parameter(code: &'static str, name: &str, problem: impl Display) -> Self {
+        let name = format!("{name:.100}");
+        let message = format!("`{name}` {problem}.");
+        Self { status: StatusCode::BAD_REQUEST, code, message, param: Some(name) }
+    }
+
+    /// Worth trying again as it is.
+    pub fn unavailable(code: &'static str, message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
+    }
+
+    pub fn no_engine(waited: Duration) -> Self {
+        let message =
+            format!("The model is starting or recovering, and was not ready within {waited:?}.");
+        Self::unavailable("engine_unavailable", message)
+    }
+
+    pub fn abandoned() -> Self {
+        Self::unavailable("generation_ended", "The generation was ended. Try again.")
+    }
+
+    pub fn internal(action: &str, cause: impl Display) -> Self {
+        let message = format!("The gateway cannot {action}: {cause}.");
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
+    }
+
+    pub fn body(&self) -> Value {
+        let kind =
+            if self.status.is_client_error() { "invalid_request_error" } else { "server_error" };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        if self.status == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(header::RETRY_AFTER, RETRY_AFTER_SECONDS.into());
+        }
+        response
+    }
+}
