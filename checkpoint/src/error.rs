@@ -66,8 +66,12 @@ pub enum Error {
     )]
     Resized { name: String, saved: usize, now: usize },
 
-    /// A save was not committed, or not in time.
-    #[error("step {step} is not committed: {reason}")]
+    /// A wait ended before the save did. It may still be committed.
+    #[error("step {step} is not committed yet: {reason}")]
+    Pending { step: u64, reason: String },
+
+    /// This rank did its part of a save, and the others did not.
+    #[error("step {step} was not committed: {reason}")]
     Uncommitted { step: u64, reason: String },
 
     /// The caller's [`Group`](crate::Group) failed.

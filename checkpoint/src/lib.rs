@@ -49,6 +49,7 @@ mod memory;
 mod parallel;
 mod read;
 mod region;
+mod safetensors;
 mod snapshot;
 mod store;
 mod tensor;

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::error::require;
 use crate::region::Region;
 
-const MAX_DIMENSIONS: usize = 64;
+const MAX_AXES: usize = 64;
 
 /// The type of a tensor's elements, which are little-endian. Spelled as in safetensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -146,7 +146,7 @@ impl Tensor {
     pub(crate) fn validate(&self) -> Result<()> {
         let Self { name, dtype, global_shape, offset, shape } = self;
         let axes = global_shape.len();
-        require!(axes <= MAX_DIMENSIONS, "{name:?} has {axes} axes; the limit is {MAX_DIMENSIONS}");
+        Self::check_axes(name, axes)?;
         let bits = global_shape.iter().try_fold(dtype.bits(), |n, &e| n.checked_mul(e.max(1)));
         require!(bits.is_some(), "{name:?} has the impossibly large shape {global_shape:?}");
         let fits = |axis: usize| offset[axis].saturating_add(shape[axis]) <= global_shape[axis];
@@ -162,6 +162,11 @@ impl Tensor {
                 "{name:?}, {dtype:?} of shape {shape:?}, does not fill a whole number of bytes"
             );
         }
+        Ok(())
+    }
+
+    pub(crate) fn check_axes(name: &str, axes: usize) -> Result<()> {
+        require!(axes <= MAX_AXES, "{name:?} has {axes} axes; the limit is {MAX_AXES}");
         Ok(())
     }
 

@@ -9,7 +9,6 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::Options;
-use super::claim::Claim;
 use super::progress::Progress;
 use crate::format::{self, Manifest, ShardId, Writer};
 use crate::log::Log;
@@ -17,7 +16,7 @@ use crate::memory::{Staged, Tier};
 use crate::snapshot::Description;
 use crate::store::collect;
 use crate::store::objects::Objects;
-use crate::write::{self, Arrivals, Base, Packer};
+use crate::write::{self, Arrivals, Base, Claim, Packer};
 use crate::{Error, Result};
 
 const MIN_POLL: Duration = Duration::from_millis(5);

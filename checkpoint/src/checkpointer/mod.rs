@@ -1,7 +1,6 @@
 //! A rank's handle on its checkpoints.
 
 mod background;
-mod claim;
 mod options;
 mod progress;
 mod restore;
@@ -13,7 +12,6 @@ use std::{fmt, thread};
 use serde::{Deserialize, Serialize};
 
 use self::background::{Background, Job};
-use self::claim::Claim;
 pub use self::options::Options;
 use self::progress::{Progress, State};
 use crate::error::require;
@@ -22,9 +20,12 @@ use crate::group::agree;
 use crate::memory::{Staging, Tier};
 use crate::store::collect::check_keep;
 use crate::store::objects::Objects;
+use crate::write::{Claim, claim};
 use crate::{Checkpoint, Error, Group, Result, Snapshot, Store};
 
-/// How long a request may take at the start, when the ranks could go on from memory.
+/// The requests of an opening are tiny, so a store that is down can be told sooner than usual.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// The same when the ranks could go on from memory instead.
 const PATIENCE_WITH_MEMORY: Duration = Duration::from_secs(1);
 
 /// Saves and restores one rank's state.
@@ -79,8 +80,8 @@ impl Checkpointer {
 
         let id = hellos[0].id;
         let predecessors = tier.as_ref().map(|tier| tier.succeed(id)).unwrap_or_default();
-        let patience = in_memory.map_or(Duration::MAX, |_| PATIENCE_WITH_MEMORY);
-        let claim = match claim::claim(&objects.within(patience), group, id) {
+        let patience = in_memory.map_or(PATIENCE, |_| PATIENCE_WITH_MEMORY);
+        let claim = match claim(&objects.within(patience), group, id) {
             Err(outage @ Error::Unreachable { .. }) if in_memory.is_some() => {
                 tracing::warn!("going on from the checkpoint in memory: {outage}");
                 Claim::Deferred { id, predecessors }
@@ -160,7 +161,7 @@ impl Checkpointer {
 
     /// Waits until the last save is committed, which takes every rank's upload.
     ///
-    /// When the time is up this gives [`Error::Uncommitted`], and the save goes on. With a zero
+    /// When the time is up this gives [`Error::Pending`], and the save goes on. With a zero
     /// timeout it only looks.
     pub fn wait(&self, timeout: Duration) -> Result<Checkpoint> {
         require!(self.saves > 0, "there is no save to wait for");
@@ -168,7 +169,7 @@ impl Checkpointer {
         let state = self.progress.wait(timeout, |state| fate(state).is_some());
         match fate(&state) {
             Some((_, fate)) => fate.map(|manifest| manifest.summary()),
-            None => Err(Error::Uncommitted {
+            None => Err(Error::Pending {
                 step: self.last_step,
                 reason: state.obstacle.clone().unwrap_or_else(|| "it is still being saved".into()),
             }),

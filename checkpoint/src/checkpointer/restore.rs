@@ -20,8 +20,10 @@ impl Checkpointer {
         group: &mut dyn Group,
         mut load: impl FnMut(&Reader) -> Result<T, BoxError>,
     ) -> Result<Option<Restored<T>>> {
+        // If memory alone does not do, a second call must ask the store.
+        let offline = std::mem::take(&mut self.opened_offline);
         let mut fallback = Fallback::new(&self.objects.name);
-        for candidate in led(group, || self.candidates())? {
+        for candidate in led(group, || self.candidates(offline))? {
             let attempt = candidate.and_then(|manifest| {
                 self.attempt(group, &manifest, &mut load).map(|loaded| (manifest, loaded))
             });
@@ -41,10 +43,10 @@ impl Checkpointer {
     }
 
     /// What to try, newest first.
-    fn candidates(&self) -> Result<Vec<Result<Manifest>>> {
+    fn candidates(&self, offline: bool) -> Result<Vec<Result<Manifest>>> {
         // After a save, what was in memory at the start is no longer the newest.
         let in_memory = self.in_memory.as_ref().filter(|_| self.saves == 0);
-        if let Some(manifest) = in_memory.filter(|_| self.opened_offline) {
+        if let Some(manifest) = in_memory.filter(|_| offline) {
             return Ok(vec![Ok(manifest.clone())]);
         }
         let log = Log::read(&self.objects)?;

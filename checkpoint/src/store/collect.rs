@@ -48,7 +48,7 @@ pub(crate) fn run(objects: &Objects, keep: usize) -> Result<Collected> {
 }
 
 /// Keeps the log from the number that `oldest_kept` picks.
-pub(super) fn sweep(
+pub(crate) fn sweep(
     objects: &Objects,
     oldest_kept: impl FnOnce(&Log) -> Result<u64>,
 ) -> Result<Collected> {

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 pub(super) fn open(location: &str, options: &StoreOptions) -> Result<Objects> {
     require!(!location.is_empty(), "the checkpoint store is blank; name a folder or a URL");
-    if !location.split_once("://").is_some_and(|(scheme, _)| !scheme.contains('/')) {
+    if location.split_once("://").is_none_or(|(scheme, _)| scheme.contains('/')) {
         return folder(Path::new(location), options);
     }
     let url = Url::parse(location).map_err(|error| unusable(location, error))?;

@@ -13,7 +13,7 @@ use crate::{Error, Group, Result};
 const VISIBLE_WITHIN: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(50);
 
-pub(super) enum Claim {
+pub(crate) enum Claim {
     Held(Writer),
     /// The store was down, and the ranks went on from memory. The first save to reach it writes the
     /// fence, but only over one of `predecessors`: any other writer may be a successor.
@@ -47,7 +47,7 @@ impl Claim {
 }
 
 /// Fences out every earlier writer, and proves that all ranks see the same store.
-pub(super) fn claim(objects: &Objects, group: &mut dyn Group, id: WriterId) -> Result<Writer> {
+pub(crate) fn claim(objects: &Objects, group: &mut dyn Group, id: WriterId) -> Result<Writer> {
     for _ in 0..log::ATTEMPTS {
         let head = led(group, || Ok(Log::read(objects)?.head()))?;
         // Shows that the group was alive after `head` was read. So any successor's fence lies above

@@ -1,0 +1,69 @@
+//! Saves a safetensors file as a checkpoint of one rank.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use super::header::Header;
+use crate::error::require;
+use crate::format::{self, Content, ShardId, WriterId};
+use crate::log::Log;
+use crate::store::collect;
+use crate::write::{self, Base, Packer};
+use crate::{Checkpoint, Error, Result, Solo, Store};
+
+impl Store {
+    /// Commits a safetensors file as the newest checkpoint, writing only the chunks that differ from
+    /// the one before. Older checkpoints stay until they are [collected](Self::collect).
+    ///
+    /// This makes the caller the store's writer, and so fences out a job that is saving there.
+    /// `step` defaults to one past the newest. `progress` is told the bytes done, and of how many.
+    pub fn import(
+        &self,
+        path: &Path,
+        step: Option<u64>,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<Checkpoint> {
+        let (objects, shown) = (&self.objects, path.display());
+        let unreadable = |error| Error::Invalid(format!("cannot read {shown}: {error}"));
+        let before = fs::metadata(path).map_err(unreadable)?;
+        require!(before.is_file(), "{shown} is not a regular file; name one safetensors file");
+        let mut file = File::open(path).map_err(unreadable)?;
+        let header = Header::read(&mut file, before.len()).map_err(|problem| {
+            Error::Invalid(format!(
+                "{shown} is not a whole safetensors file: {problem}\nNothing was imported."
+            ))
+        })?;
+
+        let writer = write::claim(objects, &mut Solo, WriterId::random())?;
+        // What a killed import left may be the very room that this one needs.
+        collect::sweep(objects, |_| Ok(0))?;
+        let log = Log::read(objects)?;
+        let next = log.manifests().next().map_or(0, |newest| newest.step.saturating_add(1));
+        let mut base = Base::inherit(objects, &log, 0)?;
+
+        let id = ShardId { generation: writer.generation, save: 1, rank: 0 };
+        let (mut done, total) = (0, header.data_len());
+        let Header { metadata, tensors } = header;
+        let shard =
+            Packer::run(objects, id, &mut base, step.unwrap_or(next), metadata, |packer| {
+                for tensor in tensors {
+                    packer.add(Content { tensor, opaque: false }, |range| {
+                        let mut chunk = vec![0; range.len()];
+                        file.read_exact(&mut chunk).map_err(unreadable)?;
+                        done += range.len() as u64;
+                        progress(done, total);
+                        Ok(chunk.into())
+                    })?;
+                }
+                let after = file.metadata().map_err(unreadable)?;
+                let same =
+                    after.len() == before.len() && after.modified().ok() == before.modified().ok();
+                require!(same, "{shown} changed while it was read; import it once it is complete");
+                Ok(())
+            })?;
+        objects.put(&id.to_string(), format::encode(&shard))?;
+        drop((base, shard));
+        Ok(write::commit(objects, writer, id.save, 1)?.summary())
+    }
+}
