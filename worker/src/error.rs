@@ -32,6 +32,8 @@ pub enum Error {
     Abandoned(Duration),
     #[error("the system refused the worker a thread or a descriptor: {0}")]
     Resources(io::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] crate::checkpoint::Error),
     /// Lets a program with no error type of its own use `?` on collectives.
     #[error(transparent)]
     Ring(#[from] RingError),

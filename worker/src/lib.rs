@@ -22,6 +22,7 @@
 //! }
 //! ```
 
+mod checkpoints;
 mod error;
 mod launch;
 mod node;
@@ -32,9 +33,11 @@ mod ring;
 mod tests;
 mod worker;
 
+pub use checkpoints::Checkpoints;
 pub use error::Error;
 pub use reporter::{Busy, Reporter};
 pub use ring::Ring;
+pub use ringkeeper_checkpoint as checkpoint;
 pub use ringkeeper_collective::{
     Abort, Buffer, BufferMut, Communicator, Element, Error as RingError, Memory, Summable, bf16,
     f16,
