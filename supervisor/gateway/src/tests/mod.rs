@@ -1,1 +1,16 @@
+//! The real gateway over real sockets. The test plays its clients, its engine and its controller.
 
+mod api;
+mod client;
+mod journal;
+mod limits;
+mod recovery;
+mod rig;
+mod stand_ins;
+
+use std::time::Duration;
+
+/// Bounds a wait, so that a fault fails its test and does not hang it.
+async fn soon<T>(work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(60), work).await.expect("it happens within a minute")
+}

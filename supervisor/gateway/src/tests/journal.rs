@@ -1,0 +1,168 @@
+//! Repeated requests, and what the journal keeps.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use ringkeeper_proto::engine::Generation;
+use serde_json::{Value, json};
+
+use super::client::Reply;
+use super::rig::Rig;
+use super::stand_ins::{Call, Engine};
+use crate::limits::{Limits, Retention};
+
+/// A stream with `key` whose client has read the token "one".
+async fn begun(rig: &Rig, engine: &mut Engine, key: &str) -> (Reply, Call) {
+    let pending = rig.chat_with_key(key, json!({"stream": true}));
+    let call = engine.call().await;
+    call.say("one").await;
+    let mut reply = pending.reply().await;
+    assert_eq!(reply.text().await, "one");
+    (reply, call)
+}
+
+/// A request with `key` that has to be generated.
+async fn generated(rig: &Rig, engine: &mut Engine, key: &str) -> Value {
+    let reply = rig.chat_with_key(key, json!({}));
+    engine.call().await.stop(key).await;
+    reply.json().await
+}
+
+fn mode(path: &Path) -> u32 {
+    fs::metadata(path).unwrap().permissions().mode() & 0o777
+}
+
+#[tokio::test]
+async fn a_token_is_in_the_private_journal_before_its_client_has_it() {
+    let rig = Rig::new().await;
+    let (_reply, call) = begun(&rig, &mut rig.engine(1).await, "../../a key").await;
+
+    let [entry] = rig.entries().try_into().unwrap();
+    assert_eq!((mode(&rig.journal()), mode(&entry)), (0o700, 0o600));
+    let text = fs::read_to_string(entry).unwrap();
+    let lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!([&lines[0]["version"], &lines[0]["seed"]], [1, call.request.seed]);
+    assert_eq!(lines[1..], [json!({"token": 3, "text": "one"})]);
+}
+
+#[tokio::test]
+async fn a_repeated_request_joins_its_answer_or_gets_it_again_and_another_request_is_refused() {
+    let rig = Rig::new().await;
+    let (first, call) = begun(&rig, &mut rig.engine(1).await, "k").await;
+    let second = rig.chat_with_key("k", json!({"stream": true})).reply().await;
+    rig.chat_with_key("k", json!({"seed": 1})).error(422).await;
+    drop(first);
+    call.stop(" two").await;
+    assert_eq!(second.rest().await, "one two");
+
+    let whole = rig.chat_with_key("k", json!({})).json().await;
+    assert_eq!(whole["choices"][0]["message"]["content"], "one two");
+    rig.chat_with_key("k", json!({"max_tokens": 5})).error(422).await;
+}
+
+#[tokio::test]
+async fn a_killed_gateway_is_followed_by_one_that_replays_and_continues() {
+    let mut rig = Rig::new().await;
+    let mut engine = rig.engine(1).await;
+    let (_reply, before) = begun(&rig, &mut engine, "open").await;
+    let [entry] = rig.entries().try_into().unwrap();
+    let finished = generated(&rig, &mut engine, "finished").await;
+
+    rig.kill().await;
+    let torn = format!(r#"{{"token":4,"text":"{}"#, "long ".repeat(100));
+    File::options().append(true).open(&entry).unwrap().write_all(torn.as_bytes()).unwrap();
+    rig.start().await;
+
+    assert_eq!(rig.chat_with_key("finished", json!({})).json().await, finished);
+    let reply = rig.chat_with_key("open", json!({"stream": true}));
+    let after = engine.call().await;
+    assert_eq!(after.request, Generation { generated: vec![3], ..before.request });
+    after.stop(" two").await;
+    assert_eq!(reply.reply().await.rest().await, "one two");
+    assert!(!fs::read_to_string(entry).unwrap().contains("long"));
+}
+
+#[tokio::test]
+async fn an_entry_of_another_version_is_not_guessed_at() {
+    let mut rig = Rig::new().await;
+    let mut engine = rig.engine(1).await;
+    let old = generated(&rig, &mut engine, "k").await;
+    rig.kill().await;
+    let [entry] = rig.entries().try_into().unwrap();
+    let newer = fs::read_to_string(&entry).unwrap().replace(r#""version":1"#, r#""version":2"#);
+    fs::write(entry, newer).unwrap();
+    rig.start().await;
+    assert_ne!(generated(&rig, &mut engine, "k").await["id"], old["id"]);
+}
+
+#[tokio::test]
+async fn an_answer_is_not_continued_by_another_model() {
+    let rig = Rig::new().await;
+    let (reply, _call) = begun(&rig, &mut rig.engine(1).await, "k").await;
+    let other = Engine::serve(2, "another");
+    rig.route(2, Some(&other));
+    assert_eq!(reply.events().await[0]["error"]["code"], "model_changed");
+}
+
+#[tokio::test]
+async fn a_full_disk_costs_a_warning_and_no_token() {
+    let rig = Rig::new().await;
+    let (reply, call) = begun(&rig, &mut rig.engine(1).await, "k").await;
+    // A folder in the file's place refuses every write, even root's.
+    let [entry] = rig.entries().try_into().unwrap();
+    let aside = rig.journal().join("aside");
+    fs::rename(&entry, &aside).unwrap();
+    fs::create_dir(&entry).unwrap();
+
+    call.say(" two").await;
+    call.stop(" three").await;
+    assert_eq!(reply.rest().await, " two three");
+    assert_eq!(rig.log().matches("cannot write the journal").count(), 1);
+
+    fs::remove_dir(&entry).unwrap();
+    fs::rename(aside, entry).unwrap();
+    let again = rig.chat_with_key("k", json!({"stream": true}));
+    assert_eq!(again.reply().await.rest().await, "one two three");
+}
+
+#[tokio::test]
+async fn the_journal_drops_the_oldest_entries_at_its_bounds_but_never_an_open_one() {
+    let default = Limits::DEFAULT.journal;
+    for journal in [Retention { entries: 3, ..default }, Retention { bytes: 950, ..default }] {
+        let rig = Rig::within(Limits { journal, ..Limits::DEFAULT }).await;
+        let mut engine = rig.engine(1).await;
+        let (_reply, _open) = begun(&rig, &mut engine, "open").await;
+        let [open_entry] = rig.entries().try_into().unwrap();
+        let mut answers = Vec::new();
+        for key in ["a", "b", "c"] {
+            answers.push(generated(&rig, &mut engine, key).await);
+        }
+        assert!(open_entry.exists());
+        assert_eq!(rig.entries().len(), 3);
+        assert_eq!(rig.chat_with_key("b", json!({})).json().await, answers[1]);
+        assert_ne!(generated(&rig, &mut engine, "a").await, answers[0]);
+    }
+}
+
+#[tokio::test]
+async fn an_entry_expires_with_no_request_to_prompt_it() {
+    let mut rig = Rig::new().await;
+    generated(&rig, &mut rig.engine(1).await, "k").await;
+    rig.kill().await;
+    let [entry] = rig.entries().try_into().unwrap();
+    let nearly_expired =
+        SystemTime::now() - Limits::DEFAULT.journal.age + Duration::from_millis(200);
+    File::open(&entry).unwrap().set_modified(nearly_expired).unwrap();
+
+    rig.start().await;
+    super::soon(async {
+        let mut look = tokio::time::interval(Duration::from_millis(10));
+        while entry.exists() {
+            look.tick().await;
+        }
+    })
+    .await;
+}

@@ -1,0 +1,108 @@
+//! What happens at each bound.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::body::Body;
+use futures_util::stream;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::client::Pending;
+use super::rig::Rig;
+use super::soon;
+use crate::admission::Admission;
+use crate::limits::Limits;
+
+const BRIEF: Duration = Duration::from_millis(20);
+
+#[tokio::test]
+async fn a_request_that_no_engine_takes_in_time_gets_a_503() {
+    let rig = Rig::within(Limits { hold: BRIEF, ..Limits::DEFAULT }).await;
+    let models = Pending::send(rig.address, "GET", "/v1/models", None, "");
+    for request in [rig.stream(), rig.chat(json!({})), models] {
+        assert_eq!(request.error(503).await["code"], "engine_unavailable");
+    }
+}
+
+#[tokio::test]
+async fn an_engine_that_stays_silent_ends_the_request() {
+    let rig = Rig::within(Limits { silence: BRIEF, ..Limits::DEFAULT }).await;
+    let mut engine = rig.engine(1).await;
+    let reply = rig.chat(json!({}));
+    let call = engine.call().await;
+    assert_eq!(reply.error(503).await["code"], "engine_silent");
+    call.cancelled().await;
+}
+
+#[tokio::test]
+async fn a_quiet_stream_is_kept_alive_through_a_prefill_and_a_recovery() {
+    let rig = Rig::within(Limits { keep_alive: BRIEF, ..Limits::DEFAULT }).await;
+    let mut engine = rig.engine(1).await;
+    let pending = rig.stream();
+    let call = engine.call().await;
+    let mut reply = pending.reply().await;
+    reply.event().await;
+    assert_eq!(reply.raw_event().await.unwrap(), ": keep-alive");
+    rig.route(2, None);
+    call.cancelled().await;
+    assert_eq!(reply.raw_event().await.unwrap(), ": keep-alive");
+}
+
+#[tokio::test]
+async fn past_the_bounds_on_open_requests_new_ones_are_refused_and_the_open_ones_finish() {
+    let few_places = Limits { requests: 1, ..Limits::DEFAULT };
+    let few_bytes = Limits { all_bodies_bytes: 100, ..Limits::DEFAULT };
+    for limits in [few_places, few_bytes] {
+        let rig = Rig::within(limits).await;
+        let mut engine = rig.engine(1).await;
+        for _ in 0..2 {
+            let open = rig.stream();
+            let call = engine.call().await;
+            assert_eq!(rig.stream().error(503).await["code"], "overloaded");
+            call.stop("done").await;
+            assert_eq!(open.reply().await.rest().await, "done");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_oversized_body_gets_its_413_and_harms_no_stream() {
+    let rig = Rig::within(Limits { body_bytes: 1000, ..Limits::DEFAULT }).await;
+    let mut engine = rig.engine(1).await;
+    let bystander = rig.stream();
+    let call = engine.call().await;
+
+    let unannounced = Body::from_stream(stream::iter([Ok::<_, Infallible>("a chunk"); 1000]));
+    Pending::send(rig.address, "POST", "/v1/completions", None, unannounced).error(413).await;
+    // One client waits to be refused; another sends everything before it reads.
+    assert!(upload(&rig, 20_000_000, 0).await.starts_with("HTTP/1.1 413"));
+    assert!(upload(&rig, 20_000_000, 20_000_000).await.starts_with("HTTP/1.1 413"));
+
+    call.stop("unharmed").await;
+    assert_eq!(bystander.reply().await.rest().await, "unharmed");
+}
+
+#[tokio::test]
+async fn a_client_that_stops_sending_is_not_waited_for() {
+    let limits = Limits { upload: BRIEF, ..Limits::DEFAULT };
+    let rig = Rig::within(limits).await;
+    let mut mute = TcpStream::connect(rig.address).await.unwrap();
+    assert_eq!(soon(mute.read(&mut [0])).await.unwrap(), 0);
+
+    let admission = Admission::new(limits);
+    let endless = Body::from_stream(stream::pending::<Result<&str, Infallible>>());
+    let refusal = admission.read(endless, &mut admission.ticket().unwrap()).await.unwrap_err();
+    assert_eq!(refusal.body()["error"]["code"], "upload_timeout");
+}
+
+/// Announces a body of some bytes, sends some, and only then reads the reply.
+async fn upload(rig: &Rig, announced: usize, sent: usize) -> String {
+    let mut socket = TcpStream::connect(rig.address).await.unwrap();
+    let head = format!("POST /v1/completions HTTP/1.1\r\nContent-Length: {announced}\r\n\r\n");
+    soon(socket.write_all(&[head.into_bytes(), vec![b' '; sent]].concat())).await.unwrap();
+    let mut reply = String::new();
+    soon(socket.read_to_string(&mut reply)).await.unwrap();
+    reply
+}

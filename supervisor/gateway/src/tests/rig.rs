@@ -1,0 +1,155 @@
+//! A gateway on a thread of its own, which a test can shut down or kill.
+
+use std::fs::{self, File};
+use std::future::pending;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::thread;
+
+use ringkeeper_proto::gateway::{GatewayState, Route};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::sync::oneshot;
+use tonic::transport::Endpoint;
+
+use super::client::Pending;
+use super::soon;
+use super::stand_ins::{Controller, Engine};
+use crate::limits::Limits;
+use crate::{Config, run_within};
+
+pub const MODEL: &str = "maker/model";
+
+pub struct Rig {
+    pub address: SocketAddr,
+    pub controller: Controller,
+    controller_address: SocketAddr,
+    folder: TempDir,
+    limits: Limits,
+    run: u64,
+    process: Option<Process>,
+}
+
+/// Dropping it kills the gateway.
+struct Process {
+    _alive: oneshot::Sender<()>,
+    shutdown: oneshot::Sender<()>,
+    ended: oneshot::Receiver<()>,
+}
+
+impl Rig {
+    pub async fn new() -> Self {
+        Self::within(Limits::DEFAULT).await
+    }
+
+    pub async fn within(limits: Limits) -> Self {
+        let controller = Controller::default();
+        let controller_address = controller.serve();
+        let (folder, address) = (tempfile::tempdir().unwrap(), controller_address);
+        let mut rig =
+            Self { address, controller, controller_address, folder, limits, run: 0, process: None };
+        rig.start().await;
+        rig
+    }
+
+    pub async fn start(&mut self) {
+        self.run += 1;
+        let (run, limits, journal) = (self.run, self.limits, self.journal());
+        let controller =
+            Endpoint::from_shared(format!("http://{}", self.controller_address)).unwrap();
+        let log = File::create(self.folder.path().join("log")).unwrap();
+        let ((_alive, killed), (shutdown, asked), (end, ended)) =
+            (oneshot::channel(), oneshot::channel(), oneshot::channel());
+        thread::spawn(move || {
+            let _log = tracing::subscriber::set_default(
+                tracing_subscriber::fmt().with_writer(log).finish(),
+            );
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            runtime.block_on(async {
+                let listen = ([127, 0, 0, 1], 0).into();
+                let config = Config { run, listen, controller: controller.connect_lazy(), journal };
+                let shutdown = async {
+                    if asked.await.is_err() {
+                        pending().await
+                    }
+                };
+                tokio::select! {
+                    _ = killed => {}
+                    outcome = run_within(limits, config, shutdown) => outcome.unwrap(),
+                }
+            });
+            drop(runtime);
+            end.send(())
+        });
+        self.process = Some(Process { _alive, shutdown, ended });
+        let GatewayState { url, .. } = self.controller.hears(|state| state.run == run).await;
+        self.address = url.strip_prefix("http://").unwrap().parse().unwrap();
+    }
+
+    /// Ends all of the gateway's tasks wherever they are.
+    pub async fn kill(&mut self) {
+        let Process { ended, .. } = { self.process.take().unwrap() };
+        soon(ended).await.unwrap();
+    }
+
+    pub async fn shut_down(&mut self) {
+        let process = self.process.take().unwrap();
+        process.shutdown.send(()).unwrap();
+        soon(process.ended).await.unwrap();
+    }
+
+    pub fn route(&self, epoch: u64, engine: Option<&Engine>) {
+        let engine = engine.map(|engine| engine.address.to_string());
+        self.controller.route.send_replace(Route { epoch, engine });
+    }
+
+    /// Starts the engine of an epoch, and waits until the gateway has heard from it.
+    pub async fn engine(&self, epoch: u64) -> Engine {
+        let engine = Engine::serve(epoch, MODEL);
+        self.route(epoch, Some(&engine));
+        self.controller.hears(|state| state.answered_epoch == epoch).await;
+        engine
+    }
+
+    pub fn post(&self, path: &str, body: Value) -> Pending {
+        Pending::send(self.address, "POST", path, None, body.to_string())
+    }
+
+    /// A chat with one message, and `extra` fields.
+    pub fn chat(&self, extra: Value) -> Pending {
+        self.post("/v1/chat/completions", chat(extra))
+    }
+
+    pub fn chat_with_key(&self, key: &str, extra: Value) -> Pending {
+        Pending::send(
+            self.address,
+            "POST",
+            "/v1/chat/completions",
+            Some(key),
+            chat(extra).to_string(),
+        )
+    }
+
+    pub fn stream(&self) -> Pending {
+        self.chat(json!({"stream": true}))
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.folder.path().join("a jöurnal")
+    }
+
+    pub fn entries(&self) -> Vec<PathBuf> {
+        fs::read_dir(self.journal()).unwrap().map(|entry| entry.unwrap().path()).collect()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap()
+    }
+}
+
+fn chat(mut fields: Value) -> Value {
+    let object = fields.as_object_mut().unwrap();
+    object.entry("messages").or_insert(json!([{"role": "user", "content": "Count."}]));
+    fields
+}
