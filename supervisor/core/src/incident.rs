@@ -1,0 +1,108 @@
+//! The stored record of a verdict, its evidence and the recovery.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::verdict::Verdict;
+use crate::{Epoch, Job, NodeName, Rank, RunId, WallTime};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incident {
+    pub id: u64,
+    pub run: RunId,
+    pub job: String,
+    /// The epoch that the fault ended.
+    pub epoch: Epoch,
+    pub kind: Kind,
+    pub culprits: Vec<Culprit>,
+    /// The first line says what happened; the rest bear it out.
+    pub evidence: Vec<String>,
+    pub action: String,
+    pub detected_at: WallTime,
+    /// From the fault's first sign, as its observer saw it, to the verdict.
+    pub detected_after: Duration,
+    pub recovered_at: Option<WallTime>,
+    /// From the verdict. Unknown if another controller gave that.
+    pub recovered_after: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Culprit {
+    pub rank: Option<Rank>,
+    pub node: NodeName,
+    pub host: String,
+    pub pid: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    RankExited,
+    RankFrozen,
+    RankStuck,
+    Mismatch,
+    NodeLost,
+    JobStalled,
+    StartFailed,
+    Jitter,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Culprit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.rank {
+            Some(rank) => write!(f, "rank {rank} (")?,
+            None => write!(f, "node {} (", self.node)?,
+        }
+        write!(f, "host {}", self.host)?;
+        if let Some(pid) = self.pid {
+            write!(f, ", pid {pid}")?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// Numbers incidents, and holds those that the store does not have yet.
+#[derive(Debug)]
+pub(crate) struct Docket {
+    pub last_id: u64,
+    pub unsaved: BTreeMap<u64, Incident>,
+}
+
+impl Docket {
+    /// How many wait for a store that is down before the oldest is dropped.
+    const MOST_UNSAVED: usize = 1000;
+
+    pub fn draft(&mut self, job: &Job, verdict: Verdict, at: WallTime) -> Incident {
+        self.last_id += 1;
+        Incident {
+            id: self.last_id,
+            run: job.run,
+            job: job.spec.name.clone(),
+            epoch: job.epoch,
+            kind: verdict.kind,
+            culprits: verdict.culprits,
+            evidence: verdict.evidence,
+            action: String::new(),
+            detected_at: at,
+            detected_after: verdict.age,
+            recovered_at: None,
+            recovered_after: None,
+        }
+    }
+
+    pub fn file(&mut self, incident: Incident) {
+        self.unsaved.insert(incident.id, incident);
+        if self.unsaved.len() > Self::MOST_UNSAVED {
+            self.unsaved.pop_first();
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! What is wanted of one run. All of it is stored, and orders follow from it alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::recovery::Streak;
+use crate::signal::{Checkpoint, Offer};
+use crate::spec::JobSpec;
+use crate::{Epoch, Incident, NodeName, Part, Rank, RunId, Slot};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub run: RunId,
+    pub spec: Arc<JobSpec>,
+    /// Emptied when the run ends, as it may hold secrets.
+    pub origin: Arc<Origin>,
+    pub epoch: Epoch,
+    pub phase: Phase,
+    pub(crate) plan: Plan,
+    pub(crate) gateway: Option<Seat>,
+    pub(crate) url: Option<String>,
+    /// The nodes on which `prepare` has succeeded.
+    pub(crate) prepared: BTreeSet<NodeName>,
+    /// Its ranks use the SDK, so survivors can re-form in place.
+    pub(crate) cooperative: bool,
+    pub(crate) streak: Streak,
+    /// The incidents that it has not yet recovered from.
+    pub(crate) open: Vec<Incident>,
+    /// The newest as of the last change of epoch or phase; ranks know of later ones.
+    pub(crate) checkpoint: Option<Checkpoint>,
+}
+
+/// What a run inherits from the command that submitted it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// Absent for a detached run.
+    pub owner: Option<Owner>,
+    pub env: BTreeMap<String, String>,
+    /// Each epoch's ring secret is derived from this.
+    pub secret: [u8; 32],
+}
+
+/// The foreground command that a run must not outlive.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub boot_id: String,
+    pub pid: u32,
+    pub start_ticks: u64,
+}
+
+/// An epoch goes down this list, skipping what it does not need.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Phase {
+    /// It has no seats, for this reason.
+    Waiting(String),
+    BackingOff(Duration),
+    Preparing,
+    /// Ranks start, form their ring and restore.
+    Launching,
+    /// The ranks are ready, and the gateway has yet to hear from their engine.
+    AwaitingEngine,
+    Running,
+    Ending(Outcome),
+    Ended(Outcome),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Succeeded,
+    Failed(String),
+    Stopped(String),
+}
+
+/// Every choice that one epoch needs. Its seats never change: other seats are another epoch.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    /// By rank.
+    pub seats: Vec<Seat>,
+    pub head_address: String,
+    pub head_port: u16,
+    pub engine_port: u16,
+    /// Every rank's offer, once all have made one.
+    pub roster: Vec<Offer>,
+    /// Ranks launched in this epoch or before have been ready once.
+    pub proven: Epoch,
+}
+
+/// Where one process runs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub node: NodeName,
+    /// The daemon that is to start it. A later one may adopt it but must not start it again.
+    pub incarnation: u64,
+    pub launch: u64,
+}
+
+impl Job {
+    pub(crate) fn new(run: RunId, spec: JobSpec, origin: Origin) -> Self {
+        Self {
+            run,
+            spec: Arc::new(spec),
+            origin: Arc::new(origin),
+            epoch: Epoch(0),
+            phase: Phase::Waiting(String::new()),
+            plan: Plan::default(),
+            gateway: None,
+            url: None,
+            prepared: BTreeSet::new(),
+            cooperative: false,
+            streak: Streak::default(),
+            open: Vec::new(),
+            checkpoint: None,
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Ended(_))
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Ending(_) | Phase::Ended(_))
+    }
+
+    pub(crate) fn slot(&self, part: Part, seat: &Seat) -> Slot {
+        Slot { run: self.run, part, launch: seat.launch }
+    }
+
+    pub(crate) fn prepare_slot(&self) -> Slot {
+        Slot { run: self.run, part: Part::Prepare, launch: 0 }
+    }
+
+    pub(crate) fn seats(&self) -> impl Iterator<Item = (Rank, &Seat)> {
+        (0..).map(Rank).zip(&self.plan.seats)
+    }
+
+    /// The nodes that its ranks sit on, in ring order.
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.plan.seats.iter().step_by(self.spec.ranks_per_node as usize).map(|seat| &seat.node)
+    }
+
+    pub(crate) fn unprepared(&self) -> impl Iterator<Item = &NodeName> {
+        self.nodes().filter(|node| !self.spec.prepare.is_empty() && !self.prepared.contains(node))
+    }
+}

@@ -1,0 +1,143 @@
+//! Answers a verdict with the cheapest recovery that can work, and keeps its record true.
+
+use std::time::Duration;
+
+use super::Turn;
+use crate::recovery::Attempt;
+use crate::signal::{Ending, Exit};
+use crate::verdict::{Verdict, blame_exits, name_ranks};
+use crate::{Culprit, Epoch, Kind, Outcome, Phase, Rank, Short, Slot};
+
+/// We act on the first death at once. Others of the same epoch may change the blame for this long.
+const GATHER: Duration = Duration::from_millis(500);
+
+#[derive(Debug)]
+pub(super) struct Gathering {
+    until: Duration,
+    epoch: Epoch,
+    ranks: Vec<(Culprit, Slot)>,
+    /// The deaths so far, each with the moment at which it had the age that it states.
+    exits: Vec<(Culprit, Exit, Duration)>,
+}
+
+impl Turn<'_> {
+    pub(super) fn recover(&mut self, verdict: Verdict) {
+        if self.is_already_blamed(&verdict) {
+            // The same blow felled a rank that was taken for a survivor.
+            let backoff = if let Phase::BackingOff(wait) = self.job.phase { wait } else { Duration::ZERO };
+            self.replan(|_| true, backoff);
+            return self.note_action(self.describe_plan());
+        }
+
+        let (attempt, recurs, kind) = (self.attempt(verdict.age), verdict.recurs, verdict.kind);
+        let culprits: Vec<Rank> = verdict.culprits.iter().filter_map(|it| it.rank).collect();
+        self.watch.gathering = (kind == Kind::RankExited).then(|| self.start_gathering());
+        let incident = self.docket.draft(self.job, verdict, self.now.wall);
+        self.watch.detected.insert(incident.id, self.now.steady);
+        self.job.open.push(incident);
+        self.amend_blame();
+
+        let budget = self.job.spec.restart_budget;
+        if recurs {
+            return self.give_up("trying again would fail in the same way".into());
+        }
+        let Some(backoff) = self.job.streak.charge(attempt, budget) else {
+            return self.give_up(match budget {
+                0 => "`restart.budget` is 0".into(),
+                _ => format!("{budget} restarts in a row made no progress (`restart.budget`)"),
+            });
+        };
+        // With nobody to blame, re-forming gets one try before every rank is restarted.
+        let in_place = self.job.cooperative && (!culprits.is_empty() || self.job.streak.restarts() == 1);
+        self.replan(|rank| in_place && !culprits.contains(&rank), backoff);
+        self.note_action(self.describe_plan());
+    }
+
+    fn attempt(&self, fault_age: Duration) -> Attempt {
+        let ran = if self.job.phase == Phase::Running { self.in_phase() } else { Duration::ZERO };
+        Attempt {
+            gave_token: self.watch.gateway.gave_token == self.job.epoch,
+            step: self.scene().known().filter_map(|seen| seen.process.step).max().unwrap_or(0),
+            lifetime: ran.saturating_sub(fault_age),
+        }
+    }
+
+    fn give_up(&mut self, reason: String) {
+        self.note_action(format!("stop the job: {reason}"));
+        self.end(Outcome::Failed(reason));
+    }
+
+    fn describe_plan(&self) -> String {
+        let faulted = self.job.open.last().map_or(self.job.epoch, |incident| incident.epoch);
+        let replaced: Vec<Rank> =
+            self.job.seats().filter(|(_, seat)| seat.launch > faulted.0).map(|(rank, _)| rank).collect();
+        let action = match replaced.len() {
+            all if all == self.job.plan.seats.len() => "restart every rank".into(),
+            0 => "re-form the ring".into(),
+            _ => format!("replace {} and re-form the ring", name_ranks(replaced)),
+        };
+        match &self.job.phase {
+            Phase::Waiting(reason) => format!("wait: {reason}"),
+            Phase::BackingOff(wait) => format!("{action} in {}", Short(*wait)),
+            _ => action,
+        }
+    }
+
+    fn note_action(&mut self, action: String) {
+        if let Some(incident) = self.job.open.last_mut() {
+            incident.action = action;
+            self.docket.file(incident.clone());
+        }
+    }
+
+    fn start_gathering(&self) -> Gathering {
+        let scene = self.scene();
+        Gathering {
+            until: self.now.steady + GATHER,
+            epoch: self.job.epoch,
+            ranks: scene.known().map(|seen| (scene.culprit(seen), seen.slot)).collect(),
+            exits: Vec::new(),
+        }
+    }
+
+    /// Weighs the newest incident again if another rank turns out to have died with its culprit.
+    pub(super) fn amend_blame(&mut self) {
+        let now = self.now.steady;
+        self.watch.gathering.take_if(|gathering| now >= gathering.until);
+        let (Some(gathering), Some(incident)) = (&mut self.watch.gathering, self.job.open.last_mut())
+        else {
+            return;
+        };
+        let known = gathering.exits.len();
+        for (rank, slot) in &gathering.ranks {
+            let Some(process) = self.nodes.process(&rank.node, *slot) else { continue };
+            // One that heard of the recovery outlived the fault: its death is another.
+            let outlived = process.sdk.as_ref().is_some_and(|sdk| sdk.epoch > gathering.epoch);
+            let is_new = !gathering.exits.iter().any(|(other, ..)| other == rank);
+            if let Some(exit) = &process.exit
+                && (is_new && !outlived && !exit.ordered)
+                && (exit.how != Ending::SUCCESS || incident.culprits.contains(rank))
+            {
+                gathering.exits.push((rank.clone(), exit.clone(), now));
+            }
+        }
+        if gathering.exits.len() == known {
+            return;
+        }
+        gathering.exits.sort_by_key(|(rank, ..)| rank.rank);
+        for (_, exit, as_of) in &mut gathering.exits {
+            exit.age += now - std::mem::replace(as_of, now);
+        }
+        let exits: Vec<_> = gathering.exits.iter().map(|(rank, exit, _)| (rank.clone(), exit)).collect();
+        if let Some(verdict) = blame_exits(&exits) {
+            (incident.culprits, incident.evidence) = (verdict.culprits, verdict.evidence);
+            self.docket.file(incident.clone());
+        }
+    }
+
+    fn is_already_blamed(&self, verdict: &Verdict) -> bool {
+        let Some(gathering) = &self.watch.gathering else { return false };
+        let is_known = |culprit| gathering.exits.iter().any(|(rank, ..)| rank == culprit);
+        verdict.kind == Kind::RankExited && verdict.culprits.iter().all(is_known)
+    }
+}

@@ -1,0 +1,162 @@
+//! What should be true on a node. Orders follow from stored jobs, so repeating them is harmless.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::job::Seat;
+use crate::nodes::Nodes;
+use crate::signal::{Offer, Report};
+use crate::spec::{Placeholder, Template, host_and_port};
+use crate::{Epoch, Job, Outcome, Owner, Part, Phase, Rank, Slot};
+
+/// One process that should run. A node ends whatever it has no order for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub slot: Slot,
+    /// End it gently within this time, and do not start it.
+    pub stop_within: Option<Duration>,
+    /// For the gateway, only the address to listen at.
+    pub command: Vec<String>,
+    pub folder: String,
+    pub env: BTreeMap<String, String>,
+    pub owner: Option<Owner>,
+    pub ring: Option<Ring>,
+    /// The ports that the job has taken from those its head offered.
+    pub ports: Vec<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ring {
+    pub epoch: Epoch,
+    /// Empty until every rank has made its offer.
+    pub roster: Vec<Offer>,
+    /// The run's secret, from which the epoch's is to be derived.
+    pub secret: [u8; 32],
+}
+
+/// Where a gateway finds its engine.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    pub epoch: Epoch,
+    pub engine: Option<String>,
+}
+
+pub(crate) fn route(job: &Job) -> Route {
+    let is_up = matches!(job.phase, Phase::AwaitingEngine | Phase::Running);
+    let engine = is_up.then(|| host_and_port(&job.plan.head_address, job.plan.engine_port));
+    Route { epoch: job.epoch, engine }
+}
+
+/// The orders for one job on one node. They start only what `stored` wants, but already end what
+/// `draft`, which the store may be unable to take, has given up on.
+pub(crate) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) -> Vec<Launch> {
+    let is_here = |seat: &Seat, slot| seat.node == node.name && !nodes.has_forgotten(seat, slot);
+    let may_launch = !matches!(stored.phase, Phase::BackingOff(_) | Phase::Preparing);
+    let writer = Writer { job: stored, node };
+    let mut launches = Vec::new();
+
+    if stored.phase == Phase::Preparing && stored.unprepared().any(|name| *name == node.name) {
+        launches.push(writer.program(stored.prepare_slot(), &stored.spec.prepare, writer.first_rank()));
+    }
+    for (rank, seat) in stored.seats() {
+        let slot = stored.slot(Part::Rank(rank), seat);
+        let is_survivor = node.processes.contains_key(&slot);
+        let is_condemned = !draft.open.is_empty() && draft.plan.seats.get(rank.0 as usize) != Some(seat);
+        if is_here(seat, slot) && (may_launch || is_survivor) && !is_condemned {
+            launches.push(writer.rank(slot, rank));
+        }
+    }
+    if let Some(seat) = &stored.gateway
+        && let slot = stored.slot(Part::Gateway, seat)
+        && is_here(seat, slot)
+    {
+        launches.extend(writer.gateway(slot));
+    }
+
+    if let Phase::Ending(outcome) | Phase::Ended(outcome) = &draft.phase {
+        // After a fault there is nothing worth saving, and the ring may hang until it is killed.
+        let failed = matches!(outcome, Outcome::Failed(_));
+        let grace = draft.spec.timeouts.stop.min(if failed { Duration::from_secs(1) } else { Duration::MAX });
+        launches.iter_mut().for_each(|launch| launch.stop_within = Some(grace));
+    }
+    launches
+}
+
+struct Writer<'a> {
+    job: &'a Job,
+    node: &'a Report,
+}
+
+impl Writer<'_> {
+    fn bare(&self, slot: Slot) -> Launch {
+        let Job { spec, origin, plan, .. } = self.job;
+        Launch {
+            slot,
+            stop_within: None,
+            command: Vec::new(),
+            folder: spec.folder.clone(),
+            env: origin.env.clone(),
+            owner: origin.owner.clone(),
+            ring: None,
+            ports: vec![plan.head_port, plan.engine_port],
+        }
+    }
+
+    fn gateway(&self, slot: Slot) -> Option<Launch> {
+        let mut listen = self.job.spec.serve.as_ref()?.listen;
+        // Having chosen a port once, it keeps that for its clients.
+        let last = self.job.url.as_ref().and_then(|url| url.strip_prefix("http://")?.parse().ok());
+        if let (0, Some::<SocketAddr>(last)) = (listen.port(), last) {
+            listen.set_port(last.port());
+        }
+        Some(Launch { command: vec![listen.to_string()], folder: "/".into(), ..self.bare(slot) })
+    }
+
+    fn program(&self, slot: Slot, command: &[Template], rank: Rank) -> Launch {
+        let render = |template: &Template| template.render(|it| self.value(it, rank));
+        let mut launch = self.bare(slot);
+        launch.command = command.iter().map(render).collect();
+        launch.env.extend(self.job.spec.env.iter().map(|(name, value)| (name.clone(), render(value))));
+        launch
+    }
+
+    fn rank(&self, slot: Slot, rank: Rank) -> Launch {
+        let Job { spec, epoch, plan, origin, .. } = self.job;
+        let mut launch = self.program(slot, &spec.command, rank);
+        let identity = [
+            ("RANK", rank.to_string()),
+            ("WORLD_SIZE", self.value(Placeholder::WorldSize, rank)),
+            ("LOCAL_RANK", (rank.0 % spec.ranks_per_node).to_string()),
+            ("LOCAL_WORLD_SIZE", spec.ranks_per_node.to_string()),
+            ("GROUP_RANK", self.value(Placeholder::NodeRank, rank)),
+            ("MASTER_ADDR", plan.head_address.clone()),
+            ("MASTER_PORT", plan.head_port.to_string()),
+            ("RINGKEEPER_CHECKPOINT_STORE", spec.checkpoint_store.clone()),
+        ];
+        for (name, value) in identity.into_iter().filter(|(name, _)| !spec.env.contains_key(*name)) {
+            launch.env.insert(name.into(), value);
+        }
+        launch.ring = Some(Ring { epoch: *epoch, roster: plan.roster.clone(), secret: origin.secret });
+        launch
+    }
+
+    fn first_rank(&self) -> Rank {
+        let first = self.job.seats().find(|(_, seat)| seat.node == self.node.name);
+        first.map_or(Rank(0), |(rank, _)| rank)
+    }
+
+    fn value(&self, placeholder: Placeholder, rank: Rank) -> String {
+        let plan = &self.job.plan;
+        match placeholder {
+            Placeholder::Rank => rank.to_string(),
+            Placeholder::NodeRank => (rank.0 / self.job.spec.ranks_per_node).to_string(),
+            Placeholder::Nodes => self.job.nodes().count().to_string(),
+            Placeholder::WorldSize => plan.seats.len().to_string(),
+            Placeholder::HeadAddress => plan.head_address.clone(),
+            Placeholder::HeadPort => plan.head_port.to_string(),
+            Placeholder::EnginePort => plan.engine_port.to_string(),
+            Placeholder::NodeAddress => self.node.address.clone(),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! What nodes and gateways observe. Durations are ages on the observer's own clock.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, NodeName, Rank, Slot, WallTime};
+
+/// All that a node knows, sent on every change and as its heartbeat.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub name: NodeName,
+    pub host: String,
+    pub pid: u32,
+    /// Differs each time the daemon starts.
+    pub incarnation: u64,
+    pub address: String,
+    pub free_ports: Vec<u16>,
+    pub processes: BTreeMap<Slot, Process>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Process {
+    pub pid: Option<u32>,
+    pub age: Duration,
+    pub exit: Option<Exit>,
+    pub stopped: Option<Stopped>,
+    pub heartbeat_age: Option<Duration>,
+    /// Since it last used the processor or a disk in earnest, or said that it was busy.
+    pub idle: Duration,
+    pub step: Option<u64>,
+    pub counters: Vec<Counters>,
+    pub sdk: Option<Sdk>,
+}
+
+impl Process {
+    pub fn is_alive(&self) -> bool {
+        self.exit.is_none()
+    }
+
+    /// How long it has been stopped or without a heartbeat.
+    pub fn silence(&self) -> Duration {
+        let stopped = self.stopped.map(|stopped| stopped.age);
+        stopped.max(self.heartbeat_age).filter(|_| self.is_alive()).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Exit {
+    pub how: Ending,
+    /// Its keeper ended it.
+    pub ordered: bool,
+    pub age: Duration,
+    pub last_lines: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Code(i32),
+    Signal(i32),
+    NotStarted(String),
+    KeeperLost,
+}
+
+impl Ending {
+    pub const SUCCESS: Self = Self::Code(0);
+
+    /// Whether a program could end like this because a peer failed first: with an error code, by
+    /// aborting, or on a broken pipe.
+    pub fn may_be_a_consequence(&self) -> bool {
+        matches!(self, Self::Code(_) | Self::Signal(6 | 13))
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SIGNALS: [&str; 15] = [
+            "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV",
+            "USR2", "PIPE", "ALRM", "TERM",
+        ];
+        match self {
+            Self::Code(code) => write!(f, "exited with code {code}"),
+            Self::Signal(n @ 1..=15) => write!(f, "was killed by SIG{}", SIGNALS[*n as usize - 1]),
+            Self::Signal(n) => write!(f, "was killed by signal {n}"),
+            Self::NotStarted(reason) => write!(f, "could not start: {reason}"),
+            Self::KeeperLost => f.write_str("ended when its keeper was killed"),
+        }
+    }
+}
+
+/// The process of a rank's tree that has been stopped for longest.
+#[derive(Clone, Copy, Debug)]
+pub struct Stopped {
+    pub pid: u32,
+    pub age: Duration,
+}
+
+/// How far one process has come on one communicator.
+#[derive(Clone, Debug, Default)]
+pub struct Counters {
+    pub communicator: u64,
+    pub entered: u64,
+    pub finished: u64,
+    /// The last collective entered, in words that are equal on all ranks that entered the same.
+    pub latest: Option<String>,
+    /// Since either count last moved.
+    pub age: Duration,
+}
+
+impl Counters {
+    pub fn is_waiting(&self) -> bool {
+        self.entered > self.finished
+    }
+}
+
+/// What a rank that uses the SDK says of itself, in the newest epoch it has heard of.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sdk {
+    pub epoch: Epoch,
+    pub offer: Option<Offer>,
+    pub ready: bool,
+    pub breakage: Option<Breakage>,
+    pub waiting_for: Option<String>,
+    pub checkpoint: Option<Checkpoint>,
+}
+
+/// Where a rank listens and what it can do.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub address: String,
+    pub protocol: u32,
+    pub transports: Vec<String>,
+    pub memory: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Breakage {
+    pub reason: String,
+    pub peer: Option<Rank>,
+    pub mismatch: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub step: u64,
+    pub at: WallTime,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Gateway {
+    pub url: Option<String>,
+    /// The newest epoch whose engine has answered.
+    pub answered: Epoch,
+    /// The newest epoch whose engine has given a new token.
+    pub gave_token: Epoch,
+}

@@ -1,0 +1,232 @@
+//! The keys of a job file, their limits and their defaults.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use toml::de::DeTable;
+
+use super::error::{SpecError, suggest};
+use super::table::{Source, Table, Value};
+use super::{Engine, Intent, JobSpec, Serve, Template, Timeouts, file_name};
+
+pub const LARGEST_FILE: usize = 256 << 10;
+const MOST_NODES: u32 = 1024;
+const MOST_RANKS_PER_NODE: u32 = 64;
+
+const KEYS: [&str; 12] = [
+    "name", "command", "prepare", "nodes", "ranks_per_node", "intent", "vars", "env", "timeouts",
+    "restart", "checkpoint", "serve",
+];
+const RESERVED_TABLES: [&str; 3] = ["role", "container", "performance"];
+
+/// What a job file is read against.
+#[derive(Clone, Debug, Default)]
+pub struct Setting {
+    /// The file's absolute path.
+    pub path: String,
+    /// From `--var`.
+    pub vars: BTreeMap<String, String>,
+    /// Holds a store for each job that names none.
+    pub checkpoints: String,
+}
+
+/// A valid job file, which still knows where its keys stand.
+#[derive(Debug)]
+pub struct JobFile {
+    pub spec: JobSpec,
+    text: String,
+    spans: BTreeMap<&'static str, Range<usize>>,
+}
+
+/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark.
+pub fn decode(bytes: &[u8]) -> Result<String, SpecError> {
+    if bytes.len() > LARGEST_FILE {
+        let problem = format!("a job file may hold at most {} KiB", LARGEST_FILE >> 10);
+        return Err(SpecError::new(problem, "Check that this is the right file."));
+    }
+    let not_text = || SpecError::new("this is not UTF-8 text", "Save the file as UTF-8.");
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map_err(|_| not_text())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).map_err(|error| {
+            let at = error.utf8_error().valid_up_to();
+            not_text().at(&String::from_utf8_lossy(rest), at..at)
+        }),
+    }
+}
+
+impl JobFile {
+    pub fn parse(text: &str, setting: &Setting) -> Result<Self, SpecError> {
+        let document = DeTable::parse(text).map_err(|error| {
+            let fix = "Job files are TOML: text goes in straight quotes, lists in [brackets].";
+            SpecError::new(error.message(), fix).at(text, error.span().unwrap_or_default())
+        })?;
+        let root = |vars| Table::root(Source { text, vars }, document.get_ref());
+        let vars = vars(&root(&setting.vars).table("vars")?, text, setting)?;
+        let root = root(&vars);
+        if let Some(table) = RESERVED_TABLES.iter().find_map(|name| root.get(name)) {
+            return Err(table.error("is not supported by this release", "Remove that table."));
+        }
+        let root = root.only(&KEYS)?;
+
+        let places = [
+            ("command", root.get("command")),
+            ("prepare", root.get("prepare")),
+            ("serve.listen", root.table("serve")?.get("listen")),
+        ];
+        let spans = places.into_iter().filter_map(|(key, value)| Some((key, value?.span())));
+        Ok(Self { spec: spec(&root, setting)?, text: text.into(), spans: spans.collect() })
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// An error that only the machine could reveal, at `command`, `prepare` or `serve.listen`.
+    pub fn error_at(&self, key: &str, problem: String, fix: &str) -> SpecError {
+        let error = SpecError::new(problem, fix);
+        match self.spans.get(key) {
+            Some(span) => error.at(&self.text, span.clone()),
+            None => error,
+        }
+    }
+}
+
+fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
+    let path = Path::new(&setting.path);
+    let folder = path.parent().unwrap_or(path);
+    let command = root.read("command", Value::command)?.ok_or_else(|| {
+        let fix = r#"Add one above the first [table], for example: command = ["python3", "train.py"]"#;
+        SpecError::new("the job has no `command`", fix)
+    })?;
+    let name = root.read("name", name)?.unwrap_or_else(|| default_name(path));
+    let serve = serve(&root.table("serve")?.only(&["listen", "engine", "auth"])?)?;
+    let intents = [("inference", Intent::Inference), ("training", Intent::Training)];
+    let usual_intent = if serve.is_some() { Intent::Inference } else { Intent::Training };
+    let restart = root.table("restart")?.only(&["budget"])?;
+    let store = match root.table("checkpoint")?.only(&["store"])?.read("store", store)? {
+        Some(url) if url.contains("://") => url,
+        Some(relative) => folder.join(relative).display().to_string(),
+        None => Path::new(&setting.checkpoints).join(file_name(&name)).display().to_string(),
+    };
+    Ok(JobSpec {
+        name,
+        folder: folder.display().to_string(),
+        command,
+        prepare: root.read("prepare", Value::command)?.unwrap_or_default(),
+        nodes: root.read("nodes", sizes)?.unwrap_or(vec![1]),
+        ranks_per_node: root.read("ranks_per_node", |it| it.count(1..=MOST_RANKS_PER_NODE))?.unwrap_or(1),
+        intent: root.read("intent", |it| it.one_of(&intents))?.unwrap_or(usual_intent),
+        env: env(&root.table("env")?)?,
+        timeouts: timeouts(root.table("timeouts")?)?,
+        restart_budget: restart.read("budget", |it| it.count(0..=1_000_000))?.unwrap_or(5),
+        checkpoint_store: store,
+        serve,
+    })
+}
+
+fn vars(table: &Table, text: &str, setting: &Setting) -> Result<BTreeMap<String, String>, SpecError> {
+    let declared = table.values().map(|(name, value)| Ok((name.to_owned(), value.scalar()?)));
+    let mut vars: BTreeMap<_, _> = declared.collect::<Result<_, SpecError>>()?;
+    for (name, value) in &setting.vars {
+        if !vars.contains_key(name) && !text.contains(&format!("{{vars.{name}}}")) {
+            let problem = format!("--var {name}: the job has no such variable");
+            return Err(SpecError::new(problem, suggest(name, vars.keys().map(String::as_str))));
+        }
+        vars.insert(name.clone(), value.clone());
+    }
+    Ok(vars)
+}
+
+fn name(value: &Value) -> Result<String, SpecError> {
+    let name = value.text()?;
+    let fits = !name.trim().is_empty() && name.len() <= 1024;
+    if fits { Ok(name) } else { Err(value.expected("from 1 to 1,024 bytes of text", r#""chat""#)) }
+}
+
+/// The file's own name, or its folder's if that says nothing.
+fn default_name(path: &Path) -> String {
+    let telling = path.file_stem().filter(|stem| *stem != "job" && *stem != "supervisor");
+    let name = telling.or_else(|| path.parent()?.file_name());
+    name.map_or("job".into(), |name| name.to_string_lossy().into_owned())
+}
+
+fn store(value: &Value) -> Result<String, SpecError> {
+    let store = value.text()?;
+    if store.trim().is_empty() || store.starts_with('~') {
+        return Err(value.expected("a folder, written without ~, or a URL", r#""checkpoints""#));
+    }
+    Ok(store)
+}
+
+fn sizes(value: &Value) -> Result<Vec<u32>, SpecError> {
+    let size = |text: &str| text.trim().parse().ok().filter(|size| (1..=MOST_NODES).contains(size));
+    let mut sizes: Vec<u32> = match value.items() {
+        Some(items) => items.iter().map(|it| it.count(1..=MOST_NODES)).collect::<Result<_, _>>()?,
+        None => {
+            let text = value.text()?;
+            let (least, most) = text.split_once(':').unwrap_or((&text, &text));
+            size(least).zip(size(most)).into_iter().flat_map(|(least, most)| least..=most).collect()
+        }
+    };
+    sizes.sort();
+    sizes.dedup();
+    if sizes.is_empty() {
+        let what = format!(r#"a number from 1 to {MOST_NODES}, a range like "2:4" or a list like [1, 3]"#);
+        return Err(value.expected(&what, "2"));
+    }
+    Ok(sizes)
+}
+
+fn env(table: &Table) -> Result<BTreeMap<String, Template>, SpecError> {
+    let variable = |(name, value): (&str, Value)| {
+        if name.is_empty() || name.contains(['=', '\0']) {
+            return Err(value.error("is no name for a variable", r#"Write NAME = "value"."#));
+        }
+        Ok((name.to_owned(), value.template()?))
+    };
+    table.values().map(variable).collect()
+}
+
+fn timeouts(table: Table) -> Result<Timeouts, SpecError> {
+    let table = table.only(&["silent", "collective", "busy", "startup", "stop"])?;
+    let read = |key, shortest, default| {
+        let given = table.read(key, |value| value.duration(Duration::from_secs(shortest)))?;
+        Ok::<_, SpecError>(given.unwrap_or(Duration::from_secs(default)))
+    };
+    Ok(Timeouts {
+        silent: read("silent", 1, 3)?,
+        collective: read("collective", 1, 60)?,
+        busy: read("busy", 1, 10 * 60)?,
+        startup: read("startup", 1, 30 * 60)?,
+        stop: read("stop", 0, 10)?,
+    })
+}
+
+fn serve(table: &Table) -> Result<Option<Serve>, SpecError> {
+    if !table.is_present() {
+        return Ok(None);
+    }
+    let is_open = table.read("auth", |it| it.one_of(&[("none", ())]))?.is_some();
+    let listen = table.read("listen", |value| {
+        let address: SocketAddr = (value.text()?.trim().replace("localhost:", "127.0.0.1:").parse())
+            .map_err(|_| value.expected("an IP address and a port", r#""127.0.0.1:8000""#))?;
+        if !address.ip().is_loopback() && !is_open {
+            let fix = r#"Listen on 127.0.0.1, or add auth = "none" under [serve] if you mean that."#;
+            return Err(value.error("would let anyone on the network use the model", fix));
+        }
+        Ok(address)
+    })?;
+    let engine = table.read("engine", |it| it.one_of(&[("ringkeeper", Engine::Ringkeeper)]))?;
+    Ok(Some(Serve {
+        listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8000))),
+        engine: engine.unwrap_or(Engine::Ringkeeper),
+    }))
+}

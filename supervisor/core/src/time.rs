@@ -1,0 +1,58 @@
+//! The time, as the state machine is told it.
+
+use std::fmt;
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    /// On a monotonic clock, from any origin. Every decision rests on this one.
+    pub steady: Duration,
+    pub wall: WallTime,
+}
+
+/// Milliseconds since 1970. Only ever shown, so a clock that jumps decides nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WallTime(pub u64);
+
+impl fmt::Display for WallTime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const END_OF_YEAR_9999: u64 = 253_402_300_799_999;
+        let since_1970 = Duration::from_millis(self.0.min(END_OF_YEAR_9999));
+        humantime::format_rfc3339_millis(UNIX_EPOCH + since_1970).fmt(f)
+    }
+}
+
+/// A clock that stands still while its owner does, so that its own pause counts against nobody.
+#[derive(Debug, Default)]
+pub(crate) struct AttentiveClock {
+    last_told: Option<Duration>,
+    attended: Duration,
+}
+
+impl AttentiveClock {
+    /// A longer gap between two readings is a pause.
+    const LONGEST_GAP: Duration = Duration::from_millis(250);
+
+    pub fn read(&mut self, now: Now) -> Now {
+        let gap = now.steady.saturating_sub(self.last_told.unwrap_or(now.steady));
+        self.last_told = Some(now.steady);
+        self.attended += gap.min(Self::LONGEST_GAP);
+        Now { steady: self.attended, wall: now.wall }
+    }
+}
+
+/// A duration in as few words as a reader needs: "12 ms", "3.1 s", "10 min".
+pub struct Short(pub Duration);
+
+impl fmt::Display for Short {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.as_secs() {
+            0 => write!(f, "{} ms", self.0.as_millis()),
+            1..120 => write!(f, "{:.1} s", self.0.as_secs_f64()),
+            seconds @ 120..7200 => write!(f, "{} min", seconds / 60),
+            seconds => write!(f, "{} h", seconds / 3600),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! `mismatch`: ranks that cannot form a ring, or that entered different collectives.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::collective::{Members, communicators, describe};
+use super::{Scene, Seen, Verdict, name_ranks};
+use crate::signal::Offer;
+use crate::{Kind, Rank};
+
+/// How long a tie is left open for a third rank to break it.
+const GATHER: Duration = Duration::from_millis(200);
+
+pub(super) fn incompatible(scene: &Scene) -> Option<Verdict> {
+    if !scene.job.plan.roster.is_empty() || !scene.all(|seen| scene.has_offered(seen)) {
+        return None;
+    }
+    let offers: Vec<(Seen, &Offer)> =
+        scene.known().filter_map(|seen| Some((seen, scene.sdk(seen)?.offer.as_ref()?))).collect();
+    let (_, first) = offers.first()?;
+    let agrees = |offer: &Offer| offer.protocol == first.protocol && offer.memory == first.memory;
+    let is_common = |transport| offers.iter().all(|(_, offer)| offer.transports.contains(transport));
+    if offers.iter().all(|(_, offer)| agrees(offer)) && first.transports.iter().any(is_common) {
+        return None;
+    }
+    let claims = offers.iter().map(|(seen, Offer { protocol, transports, memory, .. })| {
+        let transports = transports.join(" or ");
+        (*seen, format!("offered protocol {protocol} over {transports}, in {memory} memory"))
+    });
+    let mut verdict = blame_the_minority(scene, claims, Duration::ZERO);
+    verdict.evidence.push("every rank must run the same build, on the same kind of device".into());
+    Some(Verdict { recurs: true, ..verdict })
+}
+
+pub(super) fn diverged(scene: &Scene) -> Option<Verdict> {
+    communicators(scene).find_map(|members| by_counters(scene, &members)).or_else(|| by_word(scene))
+}
+
+fn by_counters<'a>(scene: &Scene<'a>, members: &Members<'a>) -> Option<Verdict> {
+    let mut by_position = BTreeMap::<u64, Members>::new();
+    for &(seen, at) in members.iter().filter(|(_, at)| at.latest.is_some()) {
+        by_position.entry(at.entered).or_default().push((seen, at));
+    }
+    let split = by_position
+        .into_values()
+        .find(|level| level.iter().any(|(_, at)| at.latest != level[0].1.latest))?;
+    let age = split.iter().map(|(_, at)| at.age).min()?;
+    if split.len() < scene.job.plan.seats.len() && age < GATHER {
+        return None;
+    }
+    let claims = split.iter().map(|(seen, at)| (*seen, format!("entered {}", describe(at))));
+    Some(blame_the_minority(scene, claims, age))
+}
+
+/// Where counters no longer show it, the rank that figures in most complaints.
+fn by_word(scene: &Scene) -> Option<Verdict> {
+    let age = scene.broken_for.filter(|age| *age >= GATHER)?;
+    let complaints: Vec<_> = scene
+        .known()
+        .filter_map(|seen| Some((seen.rank, scene.sdk(seen)?.breakage.as_ref()?)))
+        .filter(|(_, breakage)| breakage.mismatch)
+        .collect();
+    let mentions = |rank: Rank| {
+        complaints.iter().filter(|(by, breakage)| *by == rank || breakage.peer == Some(rank)).count()
+    };
+    let most = scene.known().map(|seen| mentions(seen.rank)).max().filter(|most| *most > 0)?;
+    let mut verdict = Verdict::new(Kind::Mismatch, age);
+    for seen in scene.known().filter(|seen| mentions(seen.rank) == most) {
+        verdict.blame(scene.culprit(seen), "entered another collective than a peer");
+    }
+    let reasons = complaints.iter().map(|(by, breakage)| format!("rank {by}: {}", breakage.reason));
+    verdict.evidence.extend(reasons);
+    Some(verdict)
+}
+
+/// Blames all who differ from the largest camp, and everyone if no camp is largest.
+fn blame_the_minority<'a>(
+    scene: &Scene<'a>,
+    claims: impl Iterator<Item = (Seen<'a>, String)>,
+    age: Duration,
+) -> Verdict {
+    let claims: Vec<_> = claims.collect();
+    let camp = |claim: &String| claims.iter().filter(|(_, other)| other == claim).count();
+    let largest = claims.iter().map(|(_, claim)| camp(claim)).max().unwrap_or(0);
+    let (mut majority, mut minority): (Vec<_>, Vec<_>) =
+        claims.iter().partition(|(_, claim)| camp(claim) == largest);
+    if majority.len() > largest || minority.is_empty() {
+        (majority, minority) = (Vec::new(), claims.iter().collect());
+    }
+
+    let mut verdict = Verdict::new(Kind::Mismatch, age);
+    for (seen, claim) in minority {
+        verdict.blame(scene.culprit(*seen), claim);
+    }
+    if let Some((_, claim)) = majority.first() {
+        let ranks = name_ranks(majority.iter().map(|(seen, _)| seen.rank));
+        verdict.evidence.push(format!("{ranks} {claim}"));
+    }
+    verdict
+}
