@@ -131,7 +131,7 @@ impl Job {
     }
 
     pub(crate) fn prepare_slot(&self) -> Slot {
-        Slot { run: self.run, part: Part::Prepare, launch: 0 }
+        Slot { run: self.run, part: Part::Prepare, launch: self.epoch.0 }
     }
 
     pub(crate) fn seats(&self) -> impl Iterator<Item = (Rank, &Seat)> {

@@ -7,13 +7,15 @@ use std::time::Duration;
 use crate::job::Seat;
 use crate::nodes::Nodes;
 use crate::signal::{Offer, Report};
-use crate::spec::{Placeholder, Template, host_and_port};
+use crate::spec::{Placeholder, Template, file_name, host_and_port};
 use crate::{Epoch, Job, Outcome, Owner, Part, Phase, Rank, Slot};
 
 /// One process that should run. A node ends whatever it has no order for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
     pub slot: Slot,
+    /// The job's name, fit for a file.
+    pub job: String,
     /// End it gently within this time, and do not start it.
     pub stop_within: Option<Duration>,
     /// For the gateway, only the address to listen at.
@@ -93,6 +95,7 @@ impl Writer<'_> {
         let Job { spec, origin, plan, .. } = self.job;
         Launch {
             slot,
+            job: file_name(&spec.name),
             stop_within: None,
             command: Vec::new(),
             folder: spec.folder.clone(),

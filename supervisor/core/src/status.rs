@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::nodes::FRESH;
 use crate::signal::Checkpoint;
 use crate::verdict::Scene;
 use crate::{Epoch, NodeName, Outcome, Part, Phase, Rank, RunId};
@@ -15,6 +16,8 @@ pub struct JobStatus {
     pub state: JobState,
     /// Why it waits, or why it ended.
     pub reason: Option<String>,
+    /// Its processes are being ended, after which its state is final.
+    pub is_ending: bool,
     pub epoch: Epoch,
     pub url: Option<String>,
     pub gateway_pid: Option<u32>,
@@ -87,6 +90,7 @@ impl Scene<'_> {
             name: job.spec.name.clone(),
             state,
             reason,
+            is_ending: matches!(job.phase, Phase::Ending(_)),
             epoch: job.epoch,
             url: job.url.clone().filter(|_| !job.has_ended()),
             gateway_pid: job.gateway.as_ref().and_then(|seat| live(Part::Gateway, seat)?.pid),
@@ -108,6 +112,8 @@ impl Scene<'_> {
             (Phase::Ended(Outcome::Stopped(why)), _) => (JobState::Stopped, Some(why.clone())),
             // A final state promises that its processes are gone.
             (Phase::Ending(_), _) => (JobState::Waiting, Some("its processes are ending".into())),
+            // A controller that has only just started has yet to hear its nodes.
+            (Phase::Waiting(_), _) if self.job.epoch == Epoch(0) && self.now < FRESH => (under_way, None),
             (Phase::Waiting(why), _) => (JobState::Waiting, Some(why.clone())),
             (_, Some(why)) => (JobState::Waiting, Some(why)),
             (Phase::Running, None) => (JobState::Running, None),

@@ -1,1 +1,47 @@
-//! The node daemon and its keepers.
+//! The node daemon, which launches and watches ranks, and the keepers that it puts over them.
+//!
+//! A node judges nothing: it reports what is, and makes true what it is ordered.
+
+mod daemon;
+pub mod keeper;
+mod kept;
+mod launcher;
+mod ports;
+mod rendezvous;
+mod shared_memory;
+mod token;
+mod uplink;
+mod vitals;
+
+use std::io;
+use std::path::PathBuf;
+
+use ringkeeper_host::{Home, make_private};
+use tonic::transport::Channel;
+
+pub struct Config {
+    pub home: Home,
+    pub name: String,
+    /// Where its ranks listen.
+    pub address: String,
+    /// The `supervisor` binary, which is also the keeper and the gateway.
+    pub program: PathBuf,
+    pub controller: Channel,
+    /// Starts the controller, unless it runs.
+    pub revive_controller: Box<dyn Fn() + Send + Sync>,
+}
+
+/// Runs until the controller retires it. The caller holds the node's lock.
+pub async fn run(config: Config) -> io::Result<()> {
+    make_private(&config.home.node_folder(&config.name))?;
+    daemon::Daemon::start(config).await?.run().await;
+    Ok(())
+}
+
+fn millis(duration: std::time::Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+fn random() -> u64 {
+    getrandom::u64().expect("the kernel gives random numbers")
+}

@@ -70,7 +70,7 @@ pub(crate) fn host_and_port(host: &str, port: u16) -> String {
 }
 
 /// A file name for any text: readable, and different for different texts.
-pub fn file_name(text: &str) -> String {
+pub(crate) fn file_name(text: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
     let plain: String = text.chars().map(|c| if is_plain(c) { c } else { '_' }).take(48).collect();
     if plain == text {

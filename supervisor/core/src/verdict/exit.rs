@@ -11,7 +11,7 @@ pub(super) fn exited(scene: &Scene) -> Option<Verdict> {
         .known()
         .filter_map(|seen| {
             let exit = seen.process.exit.as_ref()?;
-            (exit.how != Ending::SUCCESS || is_needed(scene, seen))
+            (exit.how != Ending::SUCCESS || exit.ordered || is_needed(scene, seen))
                 .then(|| (scene.culprit(seen), exit))
         })
         .collect();

@@ -1,0 +1,28 @@
+//! What a home's store says while no controller runs.
+
+use ringkeeper_core::Cluster;
+use ringkeeper_host::Home;
+use ringkeeper_proto::operator::{Incident, Status};
+
+use crate::store::{Sqlite, StoreError};
+use crate::wire;
+
+pub struct Record(Option<Sqlite>);
+
+impl Record {
+    /// A home that has never been used has an empty record, and is left as it is.
+    pub fn open(home: &Home) -> Result<Self, StoreError> {
+        let database = home.database();
+        database.exists().then(|| Sqlite::open(&database)).transpose().map(Self)
+    }
+
+    pub async fn status(&self, all_runs: bool) -> Result<Status, StoreError> {
+        let Some(store) = &self.0 else { return Ok(Status::default()) };
+        Ok(wire::operator::status(&Cluster::new(store.load().await?), all_runs))
+    }
+
+    pub async fn incidents(&self) -> Result<Vec<Incident>, StoreError> {
+        let Some(store) = &self.0 else { return Ok(Vec::new()) };
+        Ok(store.incidents(None).await?.iter().map(wire::operator::incident).collect())
+    }
+}

@@ -1,0 +1,109 @@
+//! The store that needs no set-up: one SQLite file under the home folder.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ringkeeper_core::{Commit, Incident, Job, Kind, Ledger, RunId};
+use rusqlite::types::Type;
+use rusqlite::{Connection, Error, Row, params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{FORMAT, INCIDENTS_KEPT, JITTER_KEPT, StoreError};
+
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS jobs (run INTEGER PRIMARY KEY, json TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS incidents (
+        id INTEGER PRIMARY KEY, run INTEGER NOT NULL, is_jitter INTEGER NOT NULL, json TEXT NOT NULL);
+    CREATE INDEX IF NOT EXISTS incidents_by_weight ON incidents (is_jitter, id);";
+
+#[derive(Clone)]
+pub(crate) struct Sqlite {
+    path: PathBuf,
+    connection: Arc<Mutex<Connection>>,
+}
+
+impl Sqlite {
+    pub fn open(path: &Path) -> Result<Self, StoreError> {
+        let failed = |source| StoreError::Sqlite { path: path.into(), source };
+        let connection = Connection::open(path).map_err(failed)?;
+        let found: u32 =
+            connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
+        if found > FORMAT {
+            return Err(StoreError::TooNew { path: path.into(), found });
+        }
+        // A submitted environment may hold secrets, which must not linger in freed pages.
+        let mut setup = "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;".to_owned();
+        if found == 0 {
+            setup += &format!(
+                "PRAGMA journal_mode = WAL;
+                 BEGIN IMMEDIATE; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"
+            );
+        }
+        connection.execute_batch(&setup).map_err(failed)?;
+        Ok(Self { path: path.into(), connection: Arc::new(Mutex::new(connection)) })
+    }
+
+    pub async fn load(&self) -> Result<Ledger, StoreError> {
+        self.with(|db| {
+            let mut jobs = db.prepare("SELECT json FROM jobs")?;
+            let jobs = jobs.query_map([], |row| decode(row).map(|job: Job| (job.run, job)))?;
+            let last: i64 = db.query_row("SELECT ifnull(max(id), 0) FROM incidents", [], |row| row.get(0))?;
+            Ok(Ledger { jobs: jobs.collect::<Result<_, _>>()?, last_incident: last as u64 })
+        })
+        .await
+    }
+
+    pub async fn commit(&self, commit: Commit) -> Result<(), StoreError> {
+        self.with(move |db| {
+            let db = db.transaction()?;
+            for job in &commit.jobs {
+                db.execute("REPLACE INTO jobs VALUES (?, ?)", params![job.run.0 as i64, encode(job)?])?;
+            }
+            for run in &commit.forgotten {
+                db.execute("DELETE FROM jobs WHERE run = ?", [run.0 as i64])?;
+            }
+            for incident in &commit.incidents {
+                let is_jitter = incident.kind == Kind::Jitter;
+                let row = params![incident.id as i64, incident.run.0 as i64, is_jitter, encode(incident)?];
+                db.execute("REPLACE INTO incidents VALUES (?, ?, ?, ?)", row)?;
+                db.execute(
+                    "DELETE FROM incidents WHERE is_jitter = ?1 AND id <=
+                     (SELECT id FROM incidents WHERE is_jitter = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)",
+                    params![is_jitter, if is_jitter { JITTER_KEPT } else { INCIDENTS_KEPT }],
+                )?;
+            }
+            db.commit()
+        })
+        .await
+    }
+
+    /// Of one run or of all, oldest first.
+    pub async fn incidents(&self, run: Option<RunId>) -> Result<Vec<Incident>, StoreError> {
+        self.with(move |db| {
+            let mut query = db.prepare("SELECT json FROM incidents WHERE run = ifnull(?, run) ORDER BY id")?;
+            query.query_map([run.map(|run| run.0 as i64)], decode)?.collect()
+        })
+        .await
+    }
+
+    /// Runs off the runtime's thread, which must go on hearing nodes while the disk is slow.
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Connection) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let connection = self.connection.clone();
+        let work = move || work(&mut connection.lock().unwrap_or_else(PoisonError::into_inner));
+        let done = tokio::task::spawn_blocking(work).await.expect("queries do not panic");
+        done.map_err(|source| StoreError::Sqlite { path: self.path.clone(), source })
+    }
+}
+
+fn encode(value: &impl Serialize) -> Result<String, Error> {
+    serde_json::to_string(value).map_err(|error| Error::ToSqlConversionFailure(error.into()))
+}
+
+fn decode<T: DeserializeOwned>(row: &Row) -> Result<T, Error> {
+    serde_json::from_str(row.get_ref(0)?.as_str()?)
+        .map_err(|error| Error::FromSqlConversionFailure(0, Type::Text, error.into()))
+}

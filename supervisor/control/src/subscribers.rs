@@ -1,0 +1,73 @@
+//! Tells nodes, gateways and followers what has changed for them.
+
+use std::collections::BTreeMap;
+
+use ringkeeper_core::{Cluster, Incident, NodeName, RunId};
+use ringkeeper_proto::gateway::Route;
+use ringkeeper_proto::node::Orders;
+use ringkeeper_proto::operator::{Job, Update};
+use tokio::sync::{mpsc, watch};
+
+use crate::wire;
+
+#[derive(Default)]
+pub(crate) struct Subscribers {
+    pub nodes: BTreeMap<NodeName, watch::Sender<Orders>>,
+    pub gateways: Vec<(RunId, watch::Sender<Route>)>,
+    pub followers: Vec<Follower>,
+}
+
+pub(crate) struct Follower {
+    pub run: RunId,
+    pub updates: mpsc::Sender<Update>,
+    pub last_told: Job,
+}
+
+impl Subscribers {
+    pub fn is_attached(&self, node: &NodeName) -> bool {
+        self.nodes.get(node).is_some_and(|orders| !orders.is_closed())
+    }
+
+    pub fn send_orders(&mut self, cluster: &Cluster) {
+        self.nodes.retain(|node, orders| offer(orders, wire::node::orders(cluster, node)));
+        self.gateways.retain(|(run, routes)| {
+            cluster.route(*run).is_some_and(|route| offer(routes, wire::gateway::route(route)))
+        });
+    }
+
+    pub fn retire_nodes(&self) {
+        for orders in self.nodes.values() {
+            orders.send_replace(Orders { retire: true, ..Orders::default() });
+        }
+    }
+
+    /// A follower that has fallen behind is dropped, and starts again from the store.
+    pub fn send_updates(&mut self, cluster: &Cluster, incidents: &[Incident]) {
+        self.followers.retain_mut(|follower| {
+            let Some(job) = followed(cluster, follower.run) else { return false };
+            let own = incidents.iter().filter(|incident| incident.run == follower.run);
+            let incidents: Vec<_> = own.map(wire::operator::incident).collect();
+            if job == follower.last_told && incidents.is_empty() {
+                return !follower.updates.is_closed();
+            }
+            follower.last_told = job.clone();
+            follower.updates.try_send(Update { job: Some(job), incidents }).is_ok()
+        });
+    }
+}
+
+/// A run without what changes all the time.
+pub(crate) fn followed(cluster: &Cluster, run: RunId) -> Option<Job> {
+    let mut status = cluster.job_status(run)?;
+    status.checkpoint = None;
+    status.ranks.iter_mut().for_each(|rank| rank.step = None);
+    Some(wire::operator::job(status))
+}
+
+/// Sends `value` if it is new, and says whether anyone still listens.
+fn offer<T: PartialEq>(channel: &watch::Sender<T>, value: T) -> bool {
+    if *channel.borrow() != value {
+        channel.send_replace(value);
+    }
+    !channel.is_closed()
+}

@@ -1,0 +1,70 @@
+use std::collections::BTreeSet;
+
+use ringkeeper_core::{Cluster, Incident, JobStatus};
+use ringkeeper_proto::operator as pb;
+
+use super::{millis, wall_time};
+
+pub(crate) fn status(cluster: &Cluster, all_runs: bool) -> pb::Status {
+    let mut names = BTreeSet::new();
+    let newest_first = cluster.job_statuses().into_iter().rev();
+    let mut jobs: Vec<_> =
+        newest_first.filter(|job| names.insert(job.name.clone()) || all_runs).map(job).collect();
+    jobs.reverse();
+    let nodes = cluster.node_statuses().into_iter().map(|node| pb::Node {
+        name: node.name.0,
+        state: node.state.to_string(),
+        pid: node.pid,
+        host: node.host,
+    });
+    pb::Status { controller: None, nodes: nodes.collect(), jobs }
+}
+
+pub(crate) fn job(job: JobStatus) -> pb::Job {
+    let ranks = job.ranks.into_iter().map(|rank| pb::Rank {
+        rank: rank.rank.0,
+        role: "main".into(),
+        node: rank.node.0,
+        pid: rank.pid,
+        step: rank.step,
+    });
+    pb::Job {
+        name: job.name,
+        run: job.run.0,
+        state: job.state.to_string(),
+        reason: job.reason,
+        ending: job.is_ending,
+        epoch: job.epoch.0,
+        url: job.url,
+        gateway_pid: job.gateway_pid,
+        ranks: ranks.collect(),
+        checkpoint: job.checkpoint.map(|checkpoint| pb::Checkpoint {
+            step: checkpoint.step,
+            committed_at: checkpoint.at.to_string(),
+            age_ms: wall_time().0.saturating_sub(checkpoint.at.0),
+        }),
+    }
+}
+
+pub(crate) fn incident(incident: &Incident) -> pb::Incident {
+    let culprits = incident.culprits.iter().map(|culprit| pb::Culprit {
+        rank: culprit.rank.map(|rank| rank.0),
+        node: culprit.node.to_string(),
+        host: culprit.host.clone(),
+        pid: culprit.pid,
+    });
+    pb::Incident {
+        id: incident.id,
+        job: incident.job.clone(),
+        run: incident.run.0,
+        epoch: incident.epoch.0,
+        kind: incident.kind.to_string(),
+        culprits: culprits.collect(),
+        detected_at: incident.detected_at.to_string(),
+        detected_after_ms: millis(incident.detected_after),
+        recovered_at: incident.recovered_at.map(|time| time.to_string()),
+        recovered_after_ms: incident.recovered_after.map(millis),
+        action: incident.action.clone(),
+        evidence: incident.evidence.clone(),
+    }
+}

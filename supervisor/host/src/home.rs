@@ -1,0 +1,88 @@
+//! Where everything lives. Two homes are two clusters that share nothing.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+impl Home {
+    pub const VARIABLE: &str = "RINGKEEPER_HOME";
+
+    /// `$RINGKEEPER_HOME`, or else `ringkeeper` in the XDG state folder.
+    pub fn from_env() -> io::Result<Self> {
+        let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let state = || set("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")));
+        let root = set(Self::VARIABLE).or_else(|| Some(state()?.join("ringkeeper")));
+        Self::at(root.ok_or_else(|| io::Error::other("there is no home folder: set RINGKEEPER_HOME"))?)
+    }
+
+    pub fn at(root: impl AsRef<Path>) -> io::Result<Self> {
+        std::path::absolute(root).map(Self)
+    }
+
+    /// The root may be a folder that the user made, so only what is inside is closed to others.
+    pub fn create(&self) -> io::Result<()> {
+        let folders = ["state", "run", "logs", "journal", "checkpoints"];
+        folders.iter().try_for_each(|folder| make_private(&self.0.join(folder)))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.0.join("state/controller.db")
+    }
+
+    pub fn controller_socket(&self) -> PathBuf {
+        self.0.join("run/controller.sock")
+    }
+
+    pub fn controller_lock(&self) -> PathBuf {
+        self.0.join("run/controller.lock")
+    }
+
+    /// A node's lock, its socket and those of its keepers.
+    pub fn node_folder(&self, node: &str) -> PathBuf {
+        self.0.join("run").join(format!("node-{node}"))
+    }
+
+    pub fn node_lock(&self, node: &str) -> PathBuf {
+        self.0.join("run").join(format!("node-{node}.lock"))
+    }
+
+    pub fn daemon_log(&self, daemon: &str) -> PathBuf {
+        self.0.join("logs").join(format!("{daemon}.log"))
+    }
+
+    pub fn run_logs(&self, run: u64) -> PathBuf {
+        self.0.join("logs").join(run.to_string())
+    }
+
+    pub fn journal(&self, job: &str) -> PathBuf {
+        self.0.join("journal").join(job)
+    }
+
+    pub fn checkpoints(&self) -> PathBuf {
+        self.0.join("checkpoints")
+    }
+}
+
+/// Makes sure that `folder` exists, is ours and is closed to everyone else.
+pub fn make_private(folder: &Path) -> io::Result<()> {
+    let attempt = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        let found = fs::metadata(folder)?;
+        if found.uid() != rustix::process::geteuid().as_raw() {
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user"));
+        }
+        if found.mode() & 0o077 != 0 {
+            fs::set_permissions(folder, Permissions::from_mode(0o700))?;
+        }
+        Ok(())
+    };
+    attempt().map_err(|error| io::Error::new(error.kind(), format!("cannot use {}: {error}", folder.display())))
+}

@@ -1,0 +1,9 @@
+//! What the processes of one machine share: the home folder, logs and process identity.
+
+mod home;
+mod lock;
+pub mod log;
+pub mod process;
+
+pub use home::{Home, make_private};
+pub use lock::Lock;

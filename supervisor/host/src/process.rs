@@ -1,0 +1,145 @@
+//! What `/proc` says of processes.
+//!
+//! Read by hand, as a node does this many times a second and needs only a few fields.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
+use serde::{Deserialize, Serialize};
+
+/// A process, told apart from any that later gets its pid.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub boot_id: String,
+    pub pid: u32,
+    pub start_ticks: u64,
+}
+
+impl Identity {
+    pub fn of(pid: u32) -> Option<Self> {
+        Some(Self { boot_id: boot_id(), pid, start_ticks: Stat::of(pid)?.start_ticks })
+    }
+
+    pub fn is_of_this_boot(&self) -> bool {
+        self.boot_id == boot_id()
+    }
+
+    /// A descriptor that turns readable when the process ends. `None` if it is gone already.
+    pub fn watch(&self) -> Option<OwnedFd> {
+        let fd = pidfd_open(Pid::from_raw(self.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
+        (Self::of(self.pid)? == *self).then_some(fd)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub state: char,
+    pub parent: u32,
+    /// Spent by it and by the children that it has reaped, at 100 a second.
+    pub cpu_ticks: u64,
+    pub start_ticks: u64,
+    /// It has begun to exit, or SIGKILL is on its way.
+    pub is_dying: bool,
+}
+
+impl Stat {
+    pub fn of(pid: u32) -> Option<Self> {
+        let mut bytes = [0; 1024];
+        let length = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut bytes).ok()?;
+        Self::parse(&bytes[..length])
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        const PF_EXITING: u64 = 0x4;
+        const SIGKILL_PENDING: u64 = 1 << 8;
+        // The name before may hold any bytes, parentheses too.
+        let rest = &line[line.iter().rposition(|byte| *byte == b')')? + 1..];
+        let fields: Vec<_> = str::from_utf8(rest).ok()?.split_ascii_whitespace().collect();
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            state: fields.first()?.chars().next()?,
+            parent: field(4)?.try_into().ok()?,
+            cpu_ticks: (14..=17).filter_map(field).sum(),
+            start_ticks: field(22)?,
+            is_dying: field(9)? & PF_EXITING != 0 || field(31)? & SIGKILL_PENDING != 0,
+        })
+    }
+
+    /// By a signal or by a debugger.
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.state, 'T' | 't')
+    }
+}
+
+/// Every process below `root`, parents first.
+pub fn descendants(root: u32) -> Vec<u32> {
+    let mut tree = children(root);
+    let mut next = 0;
+    while let Some(&pid) = tree.get(next) {
+        tree.extend(children(pid));
+        next += 1;
+    }
+    tree
+}
+
+fn children(pid: u32) -> Vec<u32> {
+    // Some kernels are built without these lists.
+    if !Path::new("/proc/thread-self/children").exists() {
+        return all().filter(|other| Stat::of(*other).is_some_and(|it| it.parent == pid)).collect();
+    }
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    lists.collect::<String>().split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+/// Every process that was started with `name=value` in its environment.
+pub fn marked_with(name: &str, value: &str) -> Vec<u32> {
+    let mark = format!("{name}={value}");
+    let has_mark = |env: Vec<u8>| env.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes());
+    all().filter(|pid| fs::read(format!("/proc/{pid}/environ")).is_ok_and(has_mark)).collect()
+}
+
+/// The pid last given out. While it stands still, no tree has grown.
+pub fn newest_pid() -> Option<u32> {
+    fs::read_to_string("/proc/loadavg").ok()?.split_ascii_whitespace().last()?.parse().ok()
+}
+
+/// A process that has ended meanwhile needs no signal, so there is no error to report.
+pub fn signal(pid: u32, signal: Signal) {
+    if let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw) {
+        let _ = kill_process(pid, signal);
+    }
+}
+
+fn all() -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pose_as_the_fields_after_it() {
+        let line = b"7 (a) R 1 \xff) T 6 7 7 0 -1 4 0 0 0 0 10 20 3 4 20 0 1 0 999 0 0 0 0 0 0 0 0 0 0";
+        let expected = Stat { state: 'T', parent: 6, cpu_ticks: 37, start_ticks: 999, is_dying: true };
+        assert_eq!(Stat::parse(line), Some(expected));
+    }
+
+    #[test]
+    fn a_reused_pid_is_not_the_same_process() {
+        let me = Identity::of(std::process::id()).unwrap();
+        assert!(me.watch().is_some());
+        assert!(Identity { start_ticks: me.start_ticks + 1, ..me.clone() }.watch().is_none());
+        assert!(Identity { boot_id: "another".into(), ..me }.watch().is_none());
+    }
+}

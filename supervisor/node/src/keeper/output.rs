@@ -1,0 +1,194 @@
+//! Takes a rank's output as fast as it comes. A slow or full disk loses lines, and blocks nobody.
+
+use std::collections::VecDeque;
+use std::fmt::Write as _;
+use std::io::{self, Write as _};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use ringkeeper_host::log::{Line, Writer};
+use tokio::net::unix::pipe::Receiver;
+
+const LONGEST_LINE: usize = 64 << 10;
+const READ: usize = 16 << 10;
+/// How many reads may wait for the disk.
+const BACKLOG: usize = 1024;
+const LAST_LINES: usize = 20;
+const LAST_LINE_CHARS: usize = 400;
+const REDRAW_EVERY: Duration = Duration::from_millis(100);
+
+pub(super) struct Output {
+    /// Standard output and standard error, until they are closed.
+    streams: [Option<(Receiver, Splitter)>; 2],
+    last_lines: VecDeque<String>,
+    last_redraw: Option<Instant>,
+    dropped: usize,
+    to_disk: SyncSender<String>,
+    scribe: JoinHandle<()>,
+}
+
+impl Output {
+    /// Also returns the ends for the rank to write to.
+    pub fn open(log: PathBuf) -> io::Result<(Self, [OwnedFd; 2])> {
+        let ((out, rank_out), (err, rank_err)) = (io::pipe()?, io::pipe()?);
+        let stream = |pipe: io::PipeReader| Receiver::from_owned_fd(pipe.into()).map(|it| (it, Splitter::default()));
+        let (to_disk, batches) = mpsc::sync_channel::<String>(BACKLOG);
+        let mut log = Writer::new(log);
+        let scribe = thread::Builder::new().spawn(move || {
+            for batch in batches {
+                let _ = log.write_all(batch.as_bytes());
+            }
+        })?;
+        let streams = [Some(stream(out)?), Some(stream(err)?)];
+        let output = Self { streams, last_lines: VecDeque::new(), last_redraw: None, dropped: 0, to_disk, scribe };
+        Ok((output, [rank_out.into(), rank_err.into()]))
+    }
+
+    /// Waits for output and takes some. Safe to cancel.
+    pub async fn pump(&mut self) {
+        let readable = async |stream: &Option<(Receiver, _)>| match stream {
+            Some((pipe, _)) => drop(pipe.readable().await),
+            None => std::future::pending().await,
+        };
+        let index = tokio::select! {
+            () = readable(&self.streams[0]) => 0,
+            () = readable(&self.streams[1]) => 1,
+        };
+        self.read(index, Receiver::try_read);
+        // A rank that never stops printing must not keep its keeper from an order.
+        tokio::task::yield_now().await;
+    }
+
+    /// Takes what a rank that has ended left in its pipes, and returns its last lines.
+    pub fn drain(&mut self) -> Vec<String> {
+        const PIPE_HOLDS: usize = 1 << 20;
+        for index in 0..2 {
+            // Past the runtime, which may not have noticed yet that there is more.
+            let read = |pipe: &Receiver, bytes: &mut [u8]| Ok(rustix::io::read(pipe, bytes)?);
+            (0..PIPE_HOLDS / READ).all(|_| self.read(index, read));
+            if let Some((_, splitter)) = &mut self.streams[index] {
+                let rest = splitter.finish();
+                self.record(index, rest);
+            }
+        }
+        self.last_lines.iter().cloned().collect()
+    }
+
+    /// Waits until all is on disk.
+    pub fn close(mut self) {
+        self.drain();
+        drop(self.to_disk);
+        let _ = self.scribe.join();
+    }
+
+    /// Says whether there was anything.
+    fn read(&mut self, index: usize, read: impl Fn(&Receiver, &mut [u8]) -> io::Result<usize>) -> bool {
+        let Some((pipe, splitter)) = &mut self.streams[index] else { return false };
+        let mut bytes = [0; READ];
+        let (lines, is_open) = match read(pipe, &mut bytes) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            Ok(0) | Err(_) => (splitter.finish(), false),
+            Ok(length) => (splitter.feed(&bytes[..length]), true),
+        };
+        self.streams[index].take_if(|_| !is_open);
+        self.record(index, lines);
+        is_open
+    }
+
+    fn record(&mut self, index: usize, lines: Vec<Split>) {
+        let (mut batch, count) = (String::new(), lines.len());
+        if self.dropped > 0 {
+            let note = format!("[{} lines were lost: the disk could not keep up]", self.dropped);
+            let _ = writeln!(batch, "{}", Line::now(true, false, note));
+        }
+        for Split { text, is_transient } in lines {
+            if !is_transient {
+                self.last_lines.push_back(text.chars().take(LAST_LINE_CHARS).collect());
+                self.last_lines.drain(..self.last_lines.len().saturating_sub(LAST_LINES));
+            } else if self.last_redraw.is_none_or(|last| last.elapsed() >= REDRAW_EVERY) {
+                self.last_redraw = Some(Instant::now());
+            } else {
+                continue;
+            }
+            let _ = writeln!(batch, "{}", Line::now(index == 1, is_transient, text));
+        }
+        if !batch.is_empty() {
+            self.dropped = if self.to_disk.try_send(batch).is_ok() { 0 } else { self.dropped + count };
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+struct Split {
+    text: String,
+    is_transient: bool,
+}
+
+/// Cuts bytes into lines. A carriage return with no line feed after it ends a transient one.
+#[derive(Default)]
+struct Splitter {
+    pending: Vec<u8>,
+    after_return: bool,
+}
+
+impl Splitter {
+    fn feed(&mut self, bytes: &[u8]) -> Vec<Split> {
+        let mut lines = Vec::new();
+        for &byte in bytes {
+            match byte {
+                b'\n' => lines.push(self.cut(false)),
+                b'\r' => self.after_return = !self.pending.is_empty(),
+                _ => {
+                    let is_inside_character = byte & 0xc0 == 0x80;
+                    let longest = LONGEST_LINE + if is_inside_character { 4 } else { 0 };
+                    if self.after_return || self.pending.len() >= longest {
+                        lines.push(self.cut(self.after_return));
+                    }
+                    self.pending.push(byte);
+                }
+            }
+        }
+        lines
+    }
+
+    fn finish(&mut self) -> Vec<Split> {
+        if self.pending.is_empty() { Vec::new() } else { vec![self.cut(false)] }
+    }
+
+    fn cut(&mut self, is_transient: bool) -> Split {
+        let text = String::from_utf8_lossy(&self.pending).into_owned();
+        self.pending.clear();
+        self.after_return = false;
+        Split { text, is_transient }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn split(reads: &[&[u8]]) -> Vec<(String, bool)> {
+        let mut splitter = Splitter::default();
+        let mut lines: Vec<_> = reads.iter().flat_map(|bytes| splitter.feed(bytes)).collect();
+        lines.extend(splitter.finish());
+        lines.into_iter().map(|line| (line.text, line.is_transient)).collect()
+    }
+
+    #[test]
+    fn a_progress_bar_is_told_from_windows_line_ends() {
+        let lines = split(&[b"one\r", b"\n\r10%\r90", b"%\r100%\n\nlast \xff"]);
+        let expected = [("one", false), ("10%", true), ("90%", true), ("100%", false), ("", false), ("last \u{fffd}", false)];
+        assert_eq!(lines, expected.map(|(text, is_transient)| (text.to_owned(), is_transient)));
+    }
+
+    #[test]
+    fn an_endless_line_is_cut_between_characters() {
+        let text = "字".repeat(LONGEST_LINE);
+        let lines = split(&[text.as_bytes()]);
+        assert!(lines.iter().all(|(line, _)| line.len() <= LONGEST_LINE + 4));
+        assert!(lines.into_iter().map(|(line, _)| line).collect::<String>() == text);
+    }
+}

@@ -1,0 +1,85 @@
+//! What a node and a keeper say to each other, as lines of JSON.
+//!
+//! A keeper may be older than the daemon that adopts it: add to these, and take nothing away.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ringkeeper_host::process::Identity;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::UnixStream;
+
+/// The first thing that a keeper hears.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Charge {
+    pub command: Vec<String>,
+    pub folder: PathBuf,
+    pub env: BTreeMap<String, String>,
+    pub owner: Option<Identity>,
+    pub log: PathBuf,
+    /// Where a restarted daemon finds the keeper.
+    pub socket: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// SIGTERM now and SIGKILL after this long. Stay, to tell how it ended.
+    Stop(Duration),
+    /// SIGKILL now, and exit.
+    Dismiss,
+}
+
+/// All that a keeper knows, sent to each new daemon and on every change.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct State {
+    pub keeper: u32,
+    pub pid: Option<u32>,
+    pub age: Duration,
+    pub page: Option<PathBuf>,
+    pub exit: Option<Exit>,
+    /// Nothing is left of the rank's tree.
+    pub is_gone: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Exit {
+    pub how: Ending,
+    pub ordered: bool,
+    pub age: Duration,
+    pub last_lines: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Ending {
+    Code(i32),
+    Signal(i32),
+    NotStarted(String),
+    KeeperLost,
+}
+
+pub(crate) struct Link(Lines<BufReader<UnixStream>>);
+
+impl Link {
+    pub fn new(stream: UnixStream) -> Self {
+        Self(BufReader::new(stream).lines())
+    }
+
+    pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        self.0.get_mut().write_all(&line).await
+    }
+
+    /// `None` once the other side is gone. Safe to cancel.
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
+        loop {
+            if let Ok(message) = serde_json::from_str(&self.0.next_line().await.ok()??) {
+                return Some(message);
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! A rank and all that descends from it. The keeper is their subreaper, so none can slip away.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use ringkeeper_host::process::{self, Stat};
+use rustix::process::{
+    Signal, WaitOptions, getpid, set_child_subreaper, set_parent_process_death_signal, wait,
+};
+
+use super::protocol::{Charge, Ending};
+
+pub(super) struct Tree {
+    pub root: u32,
+    /// We signalled the root before anything else had felled it.
+    pub was_ordered: bool,
+}
+
+pub(super) struct Reaped {
+    /// Set on the one call that reaps the root.
+    pub root: Option<Ending>,
+    pub is_gone: bool,
+}
+
+impl Tree {
+    /// Call from the main thread: the rank dies with the thread that spawned it.
+    pub fn spawn(charge: &Charge, page: &Path, [stdout, stderr]: [OwnedFd; 2]) -> Result<Self, String> {
+        let (program, arguments) = charge.command.split_first().ok_or("the command is empty")?;
+        if !charge.folder.is_dir() {
+            return Err(format!("the job's folder, {}, is not on this node", charge.folder.display()));
+        }
+        let mut command = Command::new(program);
+        command.args(arguments).current_dir(&charge.folder).process_group(0);
+        command.env_clear().envs(&charge.env).env(ringkeeper_proto::env::PAGE, page);
+        command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+
+        set_child_subreaper(Some(getpid())).map_err(|error| error.to_string())?;
+        let child = command.spawn().map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => format!(
+                "{program:?} was not found (nor its interpreter, if it is a script); \
+                 install it on this node, or give its path"
+            ),
+            io::ErrorKind::PermissionDenied => format!("{program:?} may not be run; try chmod +x"),
+            _ => format!("{program:?}: {error}"),
+        })?;
+        Ok(Self { root: child.id(), was_ordered: false })
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        self.was_ordered |= Stat::of(self.root).is_some_and(|root| !root.is_dying);
+        for pid in process::descendants(std::process::id()) {
+            process::signal(pid, signal);
+        }
+    }
+
+    pub fn reap(&self) -> Reaped {
+        let mut root = None;
+        loop {
+            match wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if pid.as_raw_pid() as u32 == self.root => {
+                    let signal = status.terminating_signal().map(Ending::Signal);
+                    root = status.exit_status().map(Ending::Code).or(signal);
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => return Reaped { root, is_gone: false },
+                Err(_) => return Reaped { root, is_gone: true },
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Turns samples of a rank's processes and counter page into ages.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use ringkeeper_host::process::{self, Stat};
+use ringkeeper_page::{Reader, Snapshot};
+use ringkeeper_proto::node::{Counters, Process, Stopped};
+use rustix::process::Signal;
+
+use crate::millis;
+
+/// A tree that spends this many ticks of a window, about a tenth, is at work.
+const WORK_TICKS: u64 = 3;
+const WORK_WINDOW: Duration = Duration::from_millis(280);
+
+pub(crate) struct Vitals {
+    keeper: u32,
+    page: Option<Reader>,
+    members: BTreeMap<u32, Member>,
+    snapshot: Snapshot,
+    heartbeat_age: Duration,
+    /// In the order of the snapshot's counters.
+    counter_ages: Vec<Duration>,
+    window: Window,
+    idle: Duration,
+}
+
+#[derive(Default)]
+struct Member {
+    start_ticks: Option<u64>,
+    stopped_for: Option<Duration>,
+}
+
+#[derive(Default)]
+struct Window {
+    length: Duration,
+    ticks_before: u64,
+    /// At some sample, nothing was running or waiting for a disk.
+    rested: bool,
+}
+
+impl Vitals {
+    pub fn new(keeper: u32, page: Option<&Path>) -> Self {
+        let mut vitals = Self {
+            keeper,
+            page: page.and_then(|path| Reader::open(path).ok()),
+            members: BTreeMap::new(),
+            snapshot: Snapshot::default(),
+            heartbeat_age: Duration::ZERO,
+            counter_ages: Vec::new(),
+            window: Window::default(),
+            idle: Duration::ZERO,
+        };
+        vitals.find_members();
+        vitals
+    }
+
+    pub fn find_members(&mut self) {
+        for pid in process::descendants(self.keeper) {
+            self.members.entry(pid).or_default();
+        }
+    }
+
+    /// The processes last seen in the tree that are still the same ones.
+    pub fn members(&self) -> impl Iterator<Item = u32> {
+        let is_same = |pid, member: &Member| Stat::of(pid).is_some_and(|it| Some(it.start_ticks) == member.start_ticks);
+        self.members.iter().filter(move |(pid, member)| is_same(**pid, member)).map(|(pid, _)| *pid)
+    }
+
+    pub fn sample(&mut self, elapsed: Duration) {
+        self.sample_page(elapsed);
+        self.sample_members(elapsed);
+    }
+
+    fn sample_page(&mut self, elapsed: Duration) {
+        let Some(new) = self.page.as_ref().map(Reader::snapshot) else { return };
+        let old = &self.snapshot;
+        self.heartbeat_age = if new.heartbeat == old.heartbeat { self.heartbeat_age + elapsed } else { Duration::ZERO };
+        let age = |counters| {
+            let unchanged = old.counters.iter().position(|before| before == counters);
+            unchanged.map_or(Duration::ZERO, |index| self.counter_ages[index] + elapsed)
+        };
+        self.counter_ages = new.counters.iter().map(age).collect();
+        self.snapshot = new;
+    }
+
+    fn sample_members(&mut self, elapsed: Duration) {
+        let (mut ticks, mut is_active, keeper) = (0, false, self.keeper);
+        self.members.retain(|pid, member| {
+            let Some(stat) = Stat::of(*pid) else { return false };
+            if *member.start_ticks.get_or_insert(stat.start_ticks) != stat.start_ticks {
+                return false;
+            }
+            let stopped_for = member.stopped_for.map_or(Duration::ZERO, |age| age + elapsed);
+            member.stopped_for = stat.is_stopped().then_some(stopped_for);
+            ticks += stat.cpu_ticks;
+            is_active |= matches!(stat.state, 'R' | 'D');
+            if stat.state == 'Z' && stat.parent == keeper {
+                // Only a stopped keeper leaves its child unreaped, and the death untold.
+                process::signal(keeper, Signal::CONT);
+            }
+            true
+        });
+
+        self.idle += elapsed;
+        self.window.length += elapsed;
+        self.window.rested |= !is_active;
+        if self.window.length >= WORK_WINDOW {
+            let window = std::mem::replace(&mut self.window, Window { ticks_before: ticks, ..Window::default() });
+            if ticks >= window.ticks_before + WORK_TICKS || !window.rested {
+                self.idle = Duration::ZERO;
+            }
+        }
+        if self.snapshot.busy {
+            self.idle = Duration::ZERO;
+        }
+    }
+
+    /// The fields of a report that it knows.
+    pub fn report(&self) -> Process {
+        let stopped = self.members.iter().filter_map(|(pid, member)| {
+            Some(Stopped { pid: *pid, age_ms: millis(member.stopped_for?) })
+        });
+        let counters = self.snapshot.counters.iter().zip(&self.counter_ages).map(|(it, age)| Counters {
+            communicator: it.communicator,
+            entered: it.entered,
+            finished: it.finished,
+            latest: it.latest.as_ref().map(ToString::to_string),
+            age_ms: millis(*age),
+        });
+        Process {
+            stopped: stopped.rev().max_by_key(|stopped| stopped.age_ms),
+            heartbeat_age_ms: self.snapshot.heartbeat.map(|_| millis(self.heartbeat_age)),
+            idle_ms: millis(self.idle),
+            step: self.snapshot.step,
+            counters: counters.collect(),
+            ..Process::default()
+        }
+    }
+}

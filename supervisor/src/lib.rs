@@ -1,1 +1,0 @@
-//! A supervisor for multi-node GPU jobs.

@@ -1,0 +1,79 @@
+//! The `supervisor` binary: arguments, wiring and printing.
+
+mod client;
+mod commands;
+mod daemons;
+mod failure;
+mod job_file;
+mod print;
+mod up;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use ringkeeper_host::Home;
+
+use crate::commands::{check, down, incidents, init, logs, status};
+use crate::failure::Failure;
+
+/// Keeps multi-node GPU jobs running: sees any fault in bounded time, names the culprit, and goes
+/// on from the saved state or stops cleanly.
+#[derive(Parser)]
+#[command(name = "supervisor", version, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const AFTER_HELP: &str = "\
+State lives in $RINGKEEPER_HOME (default: ~/.local/state/ringkeeper).
+Exit codes: 0 success, 1 the job or the check failed, 2 wrong usage or bad input.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a job and follow it, starting whatever it needs
+    Up(up::Args),
+    /// Show the jobs, their ranks and the nodes
+    Status(status::Args),
+    /// List every fault: what it was, who caused it and what was done
+    Incidents(incidents::Args),
+    /// Print what ranks have written
+    Logs(logs::Args),
+    /// Stop jobs, and wait until their processes are gone
+    Down(down::Args),
+    /// Validate job files without running them
+    Check(check::Args),
+    /// Write a commented supervisor.toml
+    Init(init::Args),
+    #[command(flatten)]
+    Daemon(daemons::Command),
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => failure.report(),
+    }
+}
+
+fn run(command: Command) -> Result<(), Failure> {
+    let home = Home::from_env;
+    match command {
+        Command::Up(args) => block_on(up::run(&home()?, args)),
+        Command::Status(args) => block_on(status::run(&home()?, args)),
+        Command::Incidents(args) => block_on(incidents::run(&home()?, args)),
+        Command::Logs(args) => block_on(logs::run(&home()?, args)),
+        Command::Down(args) => block_on(down::run(&home()?, args)),
+        Command::Check(args) => check::run(&home()?, args),
+        Command::Init(args) => init::run(args),
+        Command::Daemon(command) => block_on(daemons::run(home()?, command)),
+    }
+}
+
+/// One thread is all that any of our processes needs, and keeps them small.
+fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,153 @@
+//! `supervisor up`
+
+mod narrator;
+mod terminal;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ringkeeper_host::Home;
+use ringkeeper_proto::operator::{FollowRequest, Job, Receipt, Submission};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+
+use self::narrator::Narrator;
+use self::terminal::Terminal;
+use crate::client::{Client, has_ended};
+use crate::failure::Failure;
+use crate::job_file::{self, Loaded, Vars};
+use crate::print::{self, plain};
+
+/// How long `--detach` waits to see the job launched. Loading can take far longer.
+const LAUNCH_WITHIN: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: supervisor up examples/llm/job.toml --var port=8001")]
+pub struct Args {
+    #[arg(value_name = "JOB.toml", default_value = "supervisor.toml")]
+    file: PathBuf,
+    /// Return once the job is launched, and leave it running
+    #[arg(long, short)]
+    detach: bool,
+    #[command(flatten)]
+    vars: Vars,
+}
+
+pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
+    let client = Client::new(home);
+    let job = job_file::load(home, &args.file, &args.vars).map_err(Failure::bad_input)?;
+    job.check_program().map_err(Failure::bad_input)?;
+    let jobs = client.status(false).await?.jobs;
+    if !jobs.iter().any(|other| other.name == job.spec().name && !has_ended(other)) {
+        job.check_port().map_err(Failure::bad_input)?;
+    }
+
+    let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut signalled = async || {
+        tokio::select! {
+            _ = interrupts.recv() => {}
+            _ = terminations.recv() => {}
+        }
+    };
+    let receipt = submit(&client, &job, args.detach).await?;
+    if args.detach {
+        return detach(&client, receipt, &job).await;
+    }
+
+    let terminal = Terminal::open(home.run_logs(receipt.run), receipt.existing);
+    let name = plain(&job.spec().name);
+    let interrupted = async {
+        signalled().await;
+        if receipt.existing {
+            terminal.say(format!("{name} goes on; stop it with `supervisor down`"));
+            return Ok(());
+        }
+        terminal.say(format!("stopping {name}; interrupt again to kill it"));
+        tokio::select! {
+            Err(failure) = client.stop(receipt.run, "it was interrupted") => Err(failure),
+            // What we own ends with us.
+            () = signalled() => Ok(()),
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = interrupted => outcome,
+        ended = follow(&client, receipt.run, |text| terminal.say(text), has_ended) => {
+            client.await_retirement().await;
+            ended.and_then(verdict)
+        }
+    };
+    terminal.close();
+    outcome
+}
+
+async fn submit(client: &Client<'_>, job: &Loaded, detach: bool) -> Result<Receipt, Failure> {
+    let env = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let submission = Submission {
+        path: job.setting.path.clone(),
+        text: job.file.text().into(),
+        vars: job.setting.vars.clone(),
+        env: env.collect(),
+        owner_pid: (!detach).then(std::process::id),
+    };
+    let receipt = client.call(async |api| api.submit(submission.clone()).await).await?;
+    if receipt.existing {
+        terminal::announce(&format!("{} was running already", plain(&job.spec().name)));
+    }
+    Ok(receipt)
+}
+
+async fn detach(client: &Client<'_>, receipt: Receipt, job: &Loaded) -> Result<(), Failure> {
+    let is_launched = |seen: &Job| match job.spec().serve {
+        Some(_) => seen.url.is_some(),
+        None => !seen.ranks.is_empty() && seen.ranks.iter().all(|rank| rank.pid.is_some()),
+    };
+    let say = |text: String| terminal::announce(&text);
+    let launched = follow(client, receipt.run, say, |seen| has_ended(seen) || is_launched(seen));
+    if let Ok(seen) = timeout(LAUNCH_WITHIN, launched).await {
+        verdict(seen?)?;
+    }
+    print::line("Detached. See `supervisor status` and `supervisor logs`; stop with `supervisor down`.");
+    Ok(())
+}
+
+/// Tells the run's story until `is_enough`, through any number of controllers.
+async fn follow(
+    client: &Client<'_>,
+    run: u64,
+    say: impl Fn(String),
+    is_enough: impl Fn(&Job) -> bool,
+) -> Result<Job, Failure> {
+    let mut narrator = Narrator::default();
+    let mut is_in_touch = true;
+    loop {
+        let mut updates = match client.call(async |api| api.follow(FollowRequest { run }).await).await {
+            Ok(updates) => updates,
+            // Giving up would end a healthy job, which is ours.
+            Err(_) => {
+                if std::mem::take(&mut is_in_touch) {
+                    say("no controller answers; the job goes on, but cannot recover until one does".into());
+                }
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                continue;
+            }
+        };
+        is_in_touch = true;
+        let mut is_known = false;
+        loop {
+            let update = match updates.message().await {
+                Ok(Some(update)) => update,
+                Ok(None) if !is_known => return Err(Failure::failed("the controller does not know the job")),
+                _ => break,
+            };
+            is_known = true;
+            narrator.tell(&update).into_iter().for_each(&say);
+            if let Some(job) = update.job.filter(&is_enough) {
+                return Ok(job);
+            }
+        }
+    }
+}
+
+fn verdict(job: Job) -> Result<(), Failure> {
+    if job.state == "failed" { Err(Failure::failed("the job failed").already_told()) } else { Ok(()) }
+}
