@@ -48,11 +48,15 @@ impl<'a> Client<'a> {
     }
 
     pub async fn stop(&self, run: u64, reason: &str) -> Result<(), Failure> {
-        self.call(async |api| api.stop(StopRequest { run, reason: reason.into() }).await).await.map(drop)
+        self.call(async |api| api.stop(StopRequest { run, reason: reason.into() }).await)
+            .await
+            .map(drop)
     }
 
     /// Calls the controller, starting one if need be. The call may be made more than once.
     pub async fn call<T>(&self, call: impl AsyncFn(&mut Api) -> Answer<T>) -> Result<T, Failure> {
+        let log = self.home.daemon_log("controller");
+        let mut obstacle = format!("the controller does not answer\nSee {}.", log.display());
         let attempts = async {
             let mut last_start = None::<Instant>;
             loop {
@@ -64,6 +68,7 @@ impl<'a> Client<'a> {
                     Err((Code::DataLoss | Code::OutOfRange, status)) => {
                         return Err(Failure::failed(status.message()));
                     }
+                    Err((Code::Aborted, status)) => obstacle = status.message().into(),
                     Err(_) => {}
                 }
                 if !Lock::is_held(&self.home.controller_lock())
@@ -78,10 +83,8 @@ impl<'a> Client<'a> {
                 sleep(POLL).await;
             }
         };
-        timeout(ANSWER_WITHIN, attempts).await.unwrap_or_else(|_| {
-            let log = self.home.daemon_log("controller");
-            Err(Failure::failed(format_args!("the controller does not answer\nSee {}.", log.display())))
-        })
+        let answer = timeout(ANSWER_WITHIN, attempts).await;
+        answer.unwrap_or_else(|_| Err(Failure::failed(obstacle)))
     }
 
     /// With the last job, the daemons go. Waiting for that lets a command promise that nothing is left.
@@ -102,7 +105,8 @@ impl<'a> Client<'a> {
     }
 
     fn api(&self) -> Api {
-        Api::new(local::channel(&self.home.controller_socket())).max_decoding_message_size(usize::MAX)
+        Api::new(local::channel(&self.home.controller_socket()))
+            .max_decoding_message_size(usize::MAX)
     }
 }
 
@@ -115,7 +119,9 @@ pub fn named(jobs: Vec<Job>, name: Option<&str>) -> Result<Vec<Job>, Failure> {
     let Some(name) = name else { return Ok(jobs) };
     let jobs: Vec<_> = jobs.into_iter().filter(|job| job.name == name).collect();
     if jobs.is_empty() {
-        return Err(Failure::bad_input(format_args!("there is no job named {name:?}\n`supervisor status` lists them.")));
+        return Err(Failure::bad_input(format_args!(
+            "there is no job named {name:?}\n`supervisor status` lists them."
+        )));
     }
     Ok(jobs)
 }

@@ -41,7 +41,10 @@ pub fn program() -> &'static Path {
 
 pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
     let program = program().to_owned();
-    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let log = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
     match command {
         Command::Controller => {
             log.init();
@@ -73,7 +76,11 @@ pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
             let mut terminations = signal(SignalKind::terminate())?;
             let controller = local::channel(&home.controller_socket());
             let config = ringkeeper_gateway::Config { run, listen, controller, journal };
-            Ok(ringkeeper_gateway::run(config, async move { terminations.recv().await.unwrap_or(()) }).await?)
+            Ok(ringkeeper_gateway::run(
+                config,
+                async move { terminations.recv().await.unwrap_or(()) },
+            )
+            .await?)
         }
     }
 }
@@ -95,7 +102,8 @@ fn start(home: &Home, lock: &Path, arguments: &[&str]) -> io::Result<()> {
     if Lock::is_held(lock) {
         return Ok(());
     }
-    let log = File::options().create(true).append(true).open(home.daemon_log(&arguments.join("-")))?;
+    let log =
+        File::options().create(true).append(true).open(home.daemon_log(&arguments.join("-")))?;
     if log.metadata()?.len() > LARGEST_LOG {
         log.set_len(0)?;
     }

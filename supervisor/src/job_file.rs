@@ -65,13 +65,18 @@ impl Loaded {
     /// Only the first program to run is looked for: `prepare` may be what installs the other.
     pub fn check_program(&self) -> Result<(), String> {
         let spec = self.spec();
-        let (key, command) =
-            if spec.prepare.is_empty() { ("command", &spec.command) } else { ("prepare", &spec.prepare) };
+        let (key, command) = if spec.prepare.is_empty() {
+            ("command", &spec.command)
+        } else {
+            ("prepare", &spec.prepare)
+        };
         let Some(program) = command[0].literal() else { return Ok(()) };
         let Some(folders) = self.search_path(program) else { return Ok(()) };
 
-        let places = folders.iter().map(|folder| Path::new(&spec.folder).join(folder).join(program));
-        let files: Vec<_> = places.filter_map(|place| fs::metadata(place).ok()).filter(|it| it.is_file()).collect();
+        let places =
+            folders.iter().map(|folder| Path::new(&spec.folder).join(folder).join(program));
+        let files: Vec<_> =
+            places.filter_map(|place| fs::metadata(place).ok()).filter(|it| it.is_file()).collect();
         let (problem, fix) = if files.iter().any(|file| file.permissions().mode() & 0o111 != 0) {
             return Ok(());
         } else if !files.is_empty() {

@@ -25,7 +25,9 @@ pub fn json(document: &impl Serialize) {
 
 /// A user's text, unable to move the cursor or start a line.
 pub fn plain(text: &str) -> String {
-    let escape = |c: char| if c.is_control() && c != '\t' { c.escape_default().to_string() } else { c.into() };
+    let escape = |c: char| {
+        if c.is_control() && c != '\t' { c.escape_default().to_string() } else { c.into() }
+    };
     text.chars().map(escape).collect()
 }
 
@@ -39,14 +41,14 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     for row in &rows {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
         line(cells.collect::<String>().trim_end());
     }
 }
-
 
 pub fn headline(incident: &Incident) -> String {
     let Incident { id, kind, detected_after_ms, .. } = incident;

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use ringkeeper_core::spec::JobSpec;
-use ringkeeper_core::{Cluster, Commit, Input, NodeName, Now, Origin, Refusal, RunId, Submitted, signal};
+use ringkeeper_core::{
+    Cluster, Commit, Input, NodeName, Now, Origin, Refusal, RunId, Submitted, signal,
+};
 use ringkeeper_host::Home;
 use ringkeeper_proto::gateway::Route;
 use ringkeeper_proto::node::Orders;
@@ -90,7 +92,8 @@ impl Driver {
             };
             // First, so that ranks which end with their owner are not taken for a fault.
             for run in self.owners.orphans(self.cluster.live_jobs()) {
-                self.step(Input::Stop { run, reason: "the command that started it ended".into() }).await;
+                self.step(Input::Stop { run, reason: "the command that started it ended".into() })
+                    .await;
             }
             self.serve(request).await;
         }
@@ -126,7 +129,8 @@ impl Driver {
                 let _ = reply.send(self.check_store());
             }
             Request::Status { all_runs, reply } => {
-                let controller = Controller { pid: std::process::id(), store_error: self.store_error.clone() };
+                let controller =
+                    Controller { pid: std::process::id(), store_error: self.store_error.clone() };
                 let status = wire::operator::status(&self.cluster, all_runs);
                 let _ = reply.send(Status { controller: Some(controller), ..status });
             }
@@ -184,6 +188,7 @@ impl Driver {
 
     async fn follow(&mut self, run: RunId, updates: mpsc::Sender<Update>) {
         let Some(job) = followed(&self.cluster, run) else { return };
+        self.had_work = true;
         let past = self.store.incidents(Some(run)).await.unwrap_or_default();
         let recent = &past[past.len().saturating_sub(FOLLOWED_INCIDENTS)..];
         let incidents = recent.iter().map(wire::operator::incident).collect();
@@ -192,7 +197,8 @@ impl Driver {
     }
 
     fn missing_nodes(&self) -> impl Iterator<Item = &String> {
-        let is_missing = |name: &&String| !self.subscribers.is_attached(&NodeName(name.to_string()));
+        let is_missing =
+            |name: &&String| !self.subscribers.is_attached(&NodeName(name.to_string()));
         self.config.local_nodes.iter().filter(is_missing)
     }
 

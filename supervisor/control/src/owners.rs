@@ -17,7 +17,9 @@ impl Owners {
         let mut orphans = Vec::new();
         for job in live {
             let Some(Owner { boot_id, pid, start_ticks }) = &job.origin.owner else { continue };
-            let watch = || Identity { boot_id: boot_id.clone(), pid: *pid, start_ticks: *start_ticks }.watch();
+            let watch = || {
+                Identity { boot_id: boot_id.clone(), pid: *pid, start_ticks: *start_ticks }.watch()
+            };
             let (is_news, fd) = match known.remove(&job.run) {
                 Some(fd) => (fd.is_some(), fd),
                 None => (true, watch()),

@@ -38,7 +38,10 @@ pub enum Input {
     Tick,
     Node(Report),
     Gateway(RunId, Gateway),
-    Stop { run: RunId, reason: String },
+    Stop {
+        run: RunId,
+        reason: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +58,13 @@ pub enum Refusal {
          Give this one its own `name`, or stop that one with `supervisor down`."
     )]
     NameTaken(String),
-    #[error("{MOST_LIVE_RUNS} jobs are running, which is the limit\nStop one with `supervisor down`.")]
+    #[error(
+        "the job's last run is still ending\nTry again once `supervisor status` shows it ended."
+    )]
+    StillEnding,
+    #[error(
+        "{MOST_LIVE_RUNS} jobs are running, which is the limit\nStop one with `supervisor down`."
+    )]
     TooManyJobs,
 }
 
@@ -97,7 +106,9 @@ impl Cluster {
             // A mere heartbeat costs the same however large the cluster is.
             Input::Node(report) => self.nodes.hear(self.now.steady, report).then_some(())?,
             Input::Gateway(run, gateway) => self.watches.get_mut(&run)?.gateway = gateway,
-            Input::Stop { run, reason } => self.turn(run, |turn| turn.end(Outcome::Stopped(reason))),
+            Input::Stop { run, reason } => {
+                self.turn(run, |turn| turn.end(Outcome::Stopped(reason)))
+            }
         }
         for run in self.draft.keys().copied().collect::<Vec<_>>() {
             // No order has left for an epoch that is not stored, so there is nothing to judge.
@@ -111,10 +122,10 @@ impl Cluster {
     /// Adds a run, which the next step offers to the store.
     pub fn submit(&mut self, spec: JobSpec, origin: Origin) -> Result<Submitted, Refusal> {
         if let Some(namesake) = self.draft.values().find(|job| job.spec.name == spec.name) {
-            return if *namesake.spec == spec && !namesake.is_over() {
-                Ok(Submitted::Existing(namesake.run))
-            } else {
-                Err(Refusal::NameTaken(spec.name))
+            return match (namesake.is_over(), *namesake.spec == spec) {
+                (true, _) => Err(Refusal::StillEnding),
+                (false, true) => Ok(Submitted::Existing(namesake.run)),
+                (false, false) => Err(Refusal::NameTaken(spec.name)),
             };
         }
         if self.draft.len() >= MOST_LIVE_RUNS {

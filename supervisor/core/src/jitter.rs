@@ -27,7 +27,8 @@ impl Episodes {
         }
         for seen in scene.fresh() {
             // Being stopped is certain; a late heartbeat may only be a busy machine.
-            let floor = Duration::from_millis(if seen.process.stopped.is_some() { 200 } else { 700 });
+            let floor =
+                Duration::from_millis(if seen.process.stopped.is_some() { 200 } else { 700 });
             if seen.process.silence() >= floor {
                 note(seen, seen.process.silence(), describe_silence(seen.process));
             }

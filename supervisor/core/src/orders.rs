@@ -59,12 +59,17 @@ pub(crate) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) 
     let mut launches = Vec::new();
 
     if stored.phase == Phase::Preparing && stored.unprepared().any(|name| *name == node.name) {
-        launches.push(writer.program(stored.prepare_slot(), &stored.spec.prepare, writer.first_rank()));
+        launches.push(writer.program(
+            stored.prepare_slot(),
+            &stored.spec.prepare,
+            writer.first_rank(),
+        ));
     }
     for (rank, seat) in stored.seats() {
         let slot = stored.slot(Part::Rank(rank), seat);
         let is_survivor = node.processes.contains_key(&slot);
-        let is_condemned = !draft.open.is_empty() && draft.plan.seats.get(rank.0 as usize) != Some(seat);
+        let is_condemned =
+            !draft.open.is_empty() && draft.plan.seats.get(rank.0 as usize) != Some(seat);
         if is_here(seat, slot) && (may_launch || is_survivor) && !is_condemned {
             launches.push(writer.rank(slot, rank));
         }
@@ -79,7 +84,11 @@ pub(crate) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) 
     if let Phase::Ending(outcome) | Phase::Ended(outcome) = &draft.phase {
         // After a fault there is nothing worth saving, and the ring may hang until it is killed.
         let failed = matches!(outcome, Outcome::Failed(_));
-        let grace = draft.spec.timeouts.stop.min(if failed { Duration::from_secs(1) } else { Duration::MAX });
+        let grace = draft.spec.timeouts.stop.min(if failed {
+            Duration::from_secs(1)
+        } else {
+            Duration::MAX
+        });
         launches.iter_mut().for_each(|launch| launch.stop_within = Some(grace));
     }
     launches
@@ -120,7 +129,9 @@ impl Writer<'_> {
         let render = |template: &Template| template.render(|it| self.value(it, rank));
         let mut launch = self.bare(slot);
         launch.command = command.iter().map(render).collect();
-        launch.env.extend(self.job.spec.env.iter().map(|(name, value)| (name.clone(), render(value))));
+        launch
+            .env
+            .extend(self.job.spec.env.iter().map(|(name, value)| (name.clone(), render(value))));
         launch
     }
 
@@ -137,10 +148,12 @@ impl Writer<'_> {
             ("MASTER_PORT", plan.head_port.to_string()),
             ("RINGKEEPER_CHECKPOINT_STORE", spec.checkpoint_store.clone()),
         ];
-        for (name, value) in identity.into_iter().filter(|(name, _)| !spec.env.contains_key(*name)) {
+        for (name, value) in identity.into_iter().filter(|(name, _)| !spec.env.contains_key(*name))
+        {
             launch.env.insert(name.into(), value);
         }
-        launch.ring = Some(Ring { epoch: *epoch, roster: plan.roster.clone(), secret: origin.secret });
+        launch.ring =
+            Some(Ring { epoch: *epoch, roster: plan.roster.clone(), secret: origin.secret });
         launch
     }
 

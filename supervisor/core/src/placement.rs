@@ -28,7 +28,14 @@ impl Placer<'_> {
             .map(Rank)
             .zip(hosts)
             .map(|(rank, node)| match job.plan.seats.get(rank.0 as usize) {
-                Some(old) if same_size && old.node == node.name && survives(rank) && self.lives(job, rank, old) => old.clone(),
+                Some(old)
+                    if same_size
+                        && old.node == node.name
+                        && survives(rank)
+                        && self.lives(job, rank, old) =>
+                {
+                    old.clone()
+                }
                 _ => Seat { node: node.name.clone(), incarnation: node.incarnation, launch },
             })
             .collect();
@@ -40,7 +47,14 @@ impl Placer<'_> {
             (job.plan.head_port, job.plan.engine_port)
         };
         let head_address = chosen[0].address.clone();
-        Ok(Plan { seats, head_address, head_port, engine_port, roster: Vec::new(), proven: job.plan.proven })
+        Ok(Plan {
+            seats,
+            head_address,
+            head_port,
+            engine_port,
+            roster: Vec::new(),
+            proven: job.plan.proven,
+        })
     }
 
     fn lives(&self, job: &Job, rank: Rank, seat: &Seat) -> bool {
@@ -51,7 +65,9 @@ impl Placer<'_> {
     fn choose_nodes(&self, job: &Job) -> Result<Vec<&Report>, String> {
         let usable = |report: &&Report| self.nodes.is_fresh(self.now, &report.name);
         let mut chosen: Vec<_> = self.nodes.reports().filter(usable).collect();
-        chosen.sort_by_key(|report| job.nodes().position(|node| *node == report.name).unwrap_or(usize::MAX));
+        chosen.sort_by_key(|report| {
+            job.nodes().position(|node| *node == report.name).unwrap_or(usize::MAX)
+        });
         let sizes = &job.spec.nodes;
         let Some(size) = sizes.iter().rfind(|size| **size as usize <= chosen.len()) else {
             return Err(format!("it needs {} nodes, and {} can take it", sizes[0], chosen.len()));

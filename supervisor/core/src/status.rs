@@ -105,7 +105,8 @@ impl Scene<'_> {
     }
 
     fn state(&self) -> (JobState, Option<String>) {
-        let under_way = if self.job.open.is_empty() { JobState::Starting } else { JobState::Recovering };
+        let under_way =
+            if self.job.open.is_empty() { JobState::Starting } else { JobState::Recovering };
         match (&self.job.phase, self.waiting_for()) {
             (Phase::Ended(Outcome::Succeeded), _) => (JobState::Succeeded, None),
             (Phase::Ended(Outcome::Failed(why)), _) => (JobState::Failed, Some(why.clone())),
@@ -113,7 +114,9 @@ impl Scene<'_> {
             // A final state promises that its processes are gone.
             (Phase::Ending(_), _) => (JobState::Waiting, Some("its processes are ending".into())),
             // A controller that has only just started has yet to hear its nodes.
-            (Phase::Waiting(_), _) if self.job.epoch == Epoch(0) && self.now < FRESH => (under_way, None),
+            (Phase::Waiting(_), _) if self.job.epoch == Epoch(0) && self.now < FRESH => {
+                (under_way, None)
+            }
             (Phase::Waiting(why), _) => (JobState::Waiting, Some(why.clone())),
             (_, Some(why)) => (JobState::Waiting, Some(why)),
             (Phase::Running, None) => (JobState::Running, None),

@@ -14,9 +14,12 @@ impl Home {
     /// `$RINGKEEPER_HOME`, or else `ringkeeper` in the XDG state folder.
     pub fn from_env() -> io::Result<Self> {
         let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let state = || set("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")));
+        let state =
+            || set("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")));
         let root = set(Self::VARIABLE).or_else(|| Some(state()?.join("ringkeeper")));
-        Self::at(root.ok_or_else(|| io::Error::other("there is no home folder: set RINGKEEPER_HOME"))?)
+        Self::at(
+            root.ok_or_else(|| io::Error::other("there is no home folder: set RINGKEEPER_HOME"))?,
+        )
     }
 
     pub fn at(root: impl AsRef<Path>) -> io::Result<Self> {
@@ -77,12 +80,17 @@ pub fn make_private(folder: &Path) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let found = fs::metadata(folder)?;
         if found.uid() != rustix::process::geteuid().as_raw() {
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user"));
+            return Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "it belongs to another user",
+            ));
         }
         if found.mode() & 0o077 != 0 {
             fs::set_permissions(folder, Permissions::from_mode(0o700))?;
         }
         Ok(())
     };
-    attempt().map_err(|error| io::Error::new(error.kind(), format!("cannot use {}: {error}", folder.display())))
+    attempt().map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot use {}: {error}", folder.display()))
+    })
 }

@@ -189,7 +189,8 @@ mod tests {
             writer.write_all(format!("{line}\n").as_bytes()).unwrap();
             assert!(reader.next() == Some(line) && reader.next().is_none(), "at line {n}");
         }
-        let kept: Vec<_> = Reader::new(path).map(|line| line.text[..2].parse::<u32>().unwrap()).collect();
+        let kept: Vec<_> =
+            Reader::new(path).map(|line| line.text[..2].parse::<u32>().unwrap()).collect();
         assert_eq!(kept, (32..50).collect::<Vec<_>>());
     }
 }

@@ -92,14 +92,16 @@ fn children(pid: u32) -> Vec<u32> {
         return all().filter(|other| Stat::of(*other).is_some_and(|it| it.parent == pid)).collect();
     }
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    let lists =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
     lists.collect::<String>().split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).collect()
 }
 
 /// Every process that was started with `name=value` in its environment.
 pub fn marked_with(name: &str, value: &str) -> Vec<u32> {
     let mark = format!("{name}={value}");
-    let has_mark = |env: Vec<u8>| env.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes());
+    let has_mark =
+        |env: Vec<u8>| env.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes());
     all().filter(|pid| fs::read(format!("/proc/{pid}/environ")).is_ok_and(has_mark)).collect()
 }
 
@@ -130,8 +132,10 @@ mod tests {
 
     #[test]
     fn a_name_cannot_pose_as_the_fields_after_it() {
-        let line = b"7 (a) R 1 \xff) T 6 7 7 0 -1 4 0 0 0 0 10 20 3 4 20 0 1 0 999 0 0 0 0 0 0 0 0 0 0";
-        let expected = Stat { state: 'T', parent: 6, cpu_ticks: 37, start_ticks: 999, is_dying: true };
+        let line =
+            b"7 (a) R 1 \xff) T 6 7 7 0 -1 4 0 0 0 0 10 20 3 4 20 0 1 0 999 0 0 0 0 0 0 0 0 0 0";
+        let expected =
+            Stat { state: 'T', parent: 6, cpu_ticks: 37, start_ticks: 999, is_dying: true };
         assert_eq!(Stat::parse(line), Some(expected));
     }
 

@@ -80,7 +80,12 @@ impl Daemon {
         let service = RendezvousServer::new(rendezvous::Service { events: events.clone() });
         let incoming = local::incoming(&daemon.launcher.socket())?;
         tokio::spawn(Server::builder().serve_with_incoming(service, incoming));
-        tokio::spawn(uplink::maintain(controller, revive_controller, daemon.reports.subscribe(), events));
+        tokio::spawn(uplink::maintain(
+            controller,
+            revive_controller,
+            daemon.reports.subscribe(),
+            events,
+        ));
         Ok(daemon)
     }
 
@@ -101,7 +106,9 @@ impl Daemon {
     pub async fn run(mut self) {
         let mut samples = interval(SAMPLE_EVERY);
         samples.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while !self.orders.retire || self.kept.iter().any(|kept| kept.has_keeper() || !kept.is_gone()) {
+        while !self.orders.retire
+            || self.kept.iter().any(|kept| kept.has_keeper() || !kept.is_gone())
+        {
             let event = tokio::select! {
                 event = self.events.1.recv() => event,
                 _ = samples.tick() => None,
@@ -151,9 +158,11 @@ impl Daemon {
                 None => kept.order(Order::Dismiss),
             }
         }
-        let surplus = self.kept.iter().filter(|kept| kept.is_history()).count().saturating_sub(HISTORY);
+        let surplus =
+            self.kept.iter().filter(|kept| kept.is_history()).count().saturating_sub(HISTORY);
         self.kept.extract_if(.., |kept| kept.is_history()).take(surplus).for_each(drop);
-        self.ports.refresh(|port| orders.launches.iter().any(|launch| launch.ports.contains(&port)));
+        self.ports
+            .refresh(|port| orders.launches.iter().any(|launch| launch.ports.contains(&port)));
         self.launcher.shared_memory.keep_only(|run| orders.runs.contains(&run));
         self.orders = orders;
     }
@@ -179,7 +188,8 @@ impl Daemon {
     fn may_launch(&self, slot: Slot) -> bool {
         self.kept.iter().all(|kept| {
             let other = kept.token.slot;
-            let is_superseded = Slot { launch: slot.launch, ..other } == slot && other.launch >= slot.launch;
+            let is_superseded =
+                Slot { launch: slot.launch, ..other } == slot && other.launch >= slot.launch;
             let is_in_the_way = other.part == slot.part && !kept.is_wanted && !kept.is_gone();
             !is_superseded && !is_in_the_way
         })
@@ -188,7 +198,8 @@ impl Daemon {
     fn report(&self) {
         self.reports.send_modify(|report| {
             report.free_ports.clone_from(&self.ports.0);
-            report.processes = self.kept.iter().filter(|kept| !kept.is_history()).map(Kept::report).collect();
+            report.processes =
+                self.kept.iter().filter(|kept| !kept.is_history()).map(Kept::report).collect();
         });
     }
 }

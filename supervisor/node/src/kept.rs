@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use ringkeeper_host::process;
+use ringkeeper_proto::env;
 use ringkeeper_proto::node::exit::How;
 use ringkeeper_proto::node::{self as pb, Process};
 use ringkeeper_proto::rank::{RankState, RingOrder};
-use ringkeeper_proto::env;
 use rustix::process::Signal;
 use tokio::sync::{mpsc, watch};
 
@@ -57,7 +57,8 @@ impl Kept {
     }
 
     pub fn without_keeper(token: Token, ending: Option<Ending>) -> Self {
-        let state = State { is_gone: ending.is_some(), exit: ending.map(Exit::now), ..State::default() };
+        let state =
+            State { is_gone: ending.is_some(), exit: ending.map(Exit::now), ..State::default() };
         let ring = watch::Sender::default();
         Self { token, is_wanted: true, sdk: None, ring, state, vitals: None, orders: None }
     }

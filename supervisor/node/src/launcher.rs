@@ -50,10 +50,11 @@ impl Launcher {
 
     /// Every keeper that left a socket, with a link to it if it lives.
     pub fn find_keepers(&self) -> io::Result<Vec<(Token, Option<Link>)>> {
-        let found = fs::read_dir(self.home.node_folder(&self.node))?.flatten().filter_map(|entry| {
-            let token = Token::parse(entry.file_name().to_str()?.strip_suffix(KEEPER_SUFFIX)?)?;
-            Some((token, local::connect(&entry.path()).ok().map(Link::new)))
-        });
+        let found =
+            fs::read_dir(self.home.node_folder(&self.node))?.flatten().filter_map(|entry| {
+                let token = Token::parse(entry.file_name().to_str()?.strip_suffix(KEEPER_SUFFIX)?)?;
+                Some((token, local::connect(&entry.path()).ok().map(Link::new)))
+            });
         Ok(found.collect())
     }
 
@@ -78,7 +79,9 @@ impl Launcher {
             Part::Rank => {
                 set(env::NODE_SOCKET, text(self.socket()));
                 set(env::ADDRESS, self.address.clone());
-                self.shared_memory.folder(slot.run).map(|folder| set(env::SHARED_MEMORY, text(folder)));
+                self.shared_memory
+                    .folder(slot.run)
+                    .map(|folder| set(env::SHARED_MEMORY, text(folder)));
                 // Or a Python program's last lines would die in its buffer.
                 env.entry("PYTHONUNBUFFERED".into()).or_insert("1".into());
                 (format!("rank-{}", slot.rank), launch.command.clone())
@@ -87,7 +90,10 @@ impl Launcher {
             Part::Gateway => {
                 let own = [text(self.program.clone()), "gateway".into(), slot.run.to_string()];
                 let journal = text(self.home.journal(&launch.job));
-                ("gateway".into(), own.into_iter().chain([journal]).chain(launch.command.clone()).collect())
+                (
+                    "gateway".into(),
+                    own.into_iter().chain([journal]).chain(launch.command.clone()).collect(),
+                )
             }
         };
         let identity = |Owner { boot_id, pid, start_ticks }| Identity { boot_id, pid, start_ticks };

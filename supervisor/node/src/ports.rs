@@ -14,7 +14,8 @@ pub(crate) struct FreePorts(pub Vec<u32>);
 impl FreePorts {
     /// Replaces the ports that jobs have taken, and any that something else has.
     pub fn refresh(&mut self, is_taken: impl Fn(u32) -> bool) {
-        let is_free = |port: u32| !is_taken(port) && TcpListener::bind(("0.0.0.0", port as u16)).is_ok();
+        let is_free =
+            |port: u32| !is_taken(port) && TcpListener::bind(("0.0.0.0", port as u16)).is_ok();
         self.0.retain(|port| is_free(*port));
         for _ in 0..100 {
             if self.0.len() == OFFERED {

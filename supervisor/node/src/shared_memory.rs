@@ -28,7 +28,8 @@ impl SharedMemory {
 
     pub fn keep_only(&self, is_live: impl Fn(u64) -> bool) {
         for entry in fs::read_dir(&self.links).into_iter().flatten().flatten() {
-            let run = entry.file_name().to_str().and_then(|name| name.strip_suffix(SUFFIX)?.parse().ok());
+            let run =
+                entry.file_name().to_str().and_then(|name| name.strip_suffix(SUFFIX)?.parse().ok());
             if run.is_some_and(|run| !is_live(run)) {
                 let _ = target(&entry.path()).map(fs::remove_dir_all);
                 let _ = fs::remove_file(entry.path());

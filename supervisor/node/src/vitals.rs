@@ -65,7 +65,9 @@ impl Vitals {
 
     /// The processes last seen in the tree that are still the same ones.
     pub fn members(&self) -> impl Iterator<Item = u32> {
-        let is_same = |pid, member: &Member| Stat::of(pid).is_some_and(|it| Some(it.start_ticks) == member.start_ticks);
+        let is_same = |pid, member: &Member| {
+            Stat::of(pid).is_some_and(|it| Some(it.start_ticks) == member.start_ticks)
+        };
         self.members.iter().filter(move |(pid, member)| is_same(**pid, member)).map(|(pid, _)| *pid)
     }
 
@@ -77,7 +79,11 @@ impl Vitals {
     fn sample_page(&mut self, elapsed: Duration) {
         let Some(new) = self.page.as_ref().map(Reader::snapshot) else { return };
         let old = &self.snapshot;
-        self.heartbeat_age = if new.heartbeat == old.heartbeat { self.heartbeat_age + elapsed } else { Duration::ZERO };
+        self.heartbeat_age = if new.heartbeat == old.heartbeat {
+            self.heartbeat_age + elapsed
+        } else {
+            Duration::ZERO
+        };
         let age = |counters| {
             let unchanged = old.counters.iter().position(|before| before == counters);
             unchanged.map_or(Duration::ZERO, |index| self.counter_ages[index] + elapsed)
@@ -108,7 +114,10 @@ impl Vitals {
         self.window.length += elapsed;
         self.window.rested |= !is_active;
         if self.window.length >= WORK_WINDOW {
-            let window = std::mem::replace(&mut self.window, Window { ticks_before: ticks, ..Window::default() });
+            let window = std::mem::replace(
+                &mut self.window,
+                Window { ticks_before: ticks, ..Window::default() },
+            );
             if ticks >= window.ticks_before + WORK_TICKS || !window.rested {
                 self.idle = Duration::ZERO;
             }
@@ -123,13 +132,14 @@ impl Vitals {
         let stopped = self.members.iter().filter_map(|(pid, member)| {
             Some(Stopped { pid: *pid, age_ms: millis(member.stopped_for?) })
         });
-        let counters = self.snapshot.counters.iter().zip(&self.counter_ages).map(|(it, age)| Counters {
-            communicator: it.communicator,
-            entered: it.entered,
-            finished: it.finished,
-            latest: it.latest.as_ref().map(ToString::to_string),
-            age_ms: millis(*age),
-        });
+        let counters =
+            self.snapshot.counters.iter().zip(&self.counter_ages).map(|(it, age)| Counters {
+                communicator: it.communicator,
+                entered: it.entered,
+                finished: it.finished,
+                latest: it.latest.as_ref().map(ToString::to_string),
+                age_ms: millis(*age),
+            });
         Process {
             stopped: stopped.rev().max_by_key(|stopped| stopped.age_ms),
             heartbeat_age_ms: self.snapshot.heartbeat.map(|_| millis(self.heartbeat_age)),

@@ -48,5 +48,10 @@ pub fn run(home: &Home, args: Args) -> Result<(), Failure> {
 
 fn summary(spec: &JobSpec) -> String {
     let sizes: Vec<_> = spec.nodes.iter().map(u32::to_string).collect();
-    format!("{:?}, nodes: {}, ranks per node: {}", spec.name, sizes.join(" or "), spec.ranks_per_node)
+    format!(
+        "{:?}, nodes: {}, ranks per node: {}",
+        spec.name,
+        sizes.join(" or "),
+        spec.ranks_per_node
+    )
 }

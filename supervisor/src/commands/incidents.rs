@@ -35,6 +35,7 @@ fn tell(incident: &Incident) -> String {
         (Some(at), None) => format!("\n  running again at {at}"),
         (None, _) => "\n  not recovered".into(),
     };
-    let (job, headline, story) = (print::plain(job), print::headline(incident), print::story(incident));
+    let (job, headline, story) =
+        (print::plain(job), print::headline(incident), print::story(incident));
     format!("{detected_at} {job} (run {run}, epoch {epoch}): {headline}\n{story}{outcome}")
 }

@@ -27,14 +27,14 @@ pub fn run(args: Args) -> Result<(), Failure> {
         Template::Llm => include_str!("../../templates/llm.toml"),
         Template::Torch => include_str!("../../templates/torch.toml"),
     };
-    File::create_new(FILE).and_then(|mut file| file.write_all(text.as_bytes())).map_err(|error| {
-        match error.kind() {
+    File::create_new(FILE).and_then(|mut file| file.write_all(text.as_bytes())).map_err(
+        |error| match error.kind() {
             ErrorKind::AlreadyExists => Failure::bad_input(format_args!(
                 "{FILE} exists, and was left as it is\nMove it away, or run this in another folder."
             )),
             _ => Failure::failed(format_args!("cannot write {FILE}: {error}")),
-        }
-    })?;
+        },
+    )?;
     print::line(format_args!("Wrote {FILE}. Read it, then run: supervisor up"));
     Ok(())
 }

@@ -25,8 +25,9 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let only = args.rank.map(|rank| format!("rank {rank}"));
     let mut is_empty = true;
     for job in runs.iter().filter(|job| args.run.is_none_or(|run| run == job.run)) {
-        let lines = RunReader::new(home.run_logs(job.run))
-            .filter(|(source, line)| !line.is_transient && only.as_ref().is_none_or(|only| only == source));
+        let lines = RunReader::new(home.run_logs(job.run)).filter(|(source, line)| {
+            !line.is_transient && only.as_ref().is_none_or(|only| only == source)
+        });
         for (index, (source, line)) in lines.enumerate() {
             if index == 0 {
                 print::line(format_args!("== {} (run {})", print::plain(&job.name), job.run));

@@ -27,8 +27,15 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
 }
 
 fn show_job(job: &Job) {
-    let reason = job.reason.as_ref().map(|reason| format!(": {}", plain(reason))).unwrap_or_default();
-    print::line(format_args!("{} (run {}, epoch {}) {}{reason}", plain(&job.name), job.run, job.epoch, job.state));
+    let reason =
+        job.reason.as_ref().map(|reason| format!(": {}", plain(reason))).unwrap_or_default();
+    print::line(format_args!(
+        "{} (run {}, epoch {}) {}{reason}",
+        plain(&job.name),
+        job.run,
+        job.epoch,
+        job.state
+    ));
     if let Some(url) = &job.url {
         print::line(format_args!("  serves {url}/v1 (gateway pid {})", or_dash(job.gateway_pid)));
     }
@@ -37,7 +44,10 @@ fn show_job(job: &Job) {
         print::line(format_args!("  newest checkpoint: step {}, {age} old", checkpoint.step));
     }
     if !job.ranks.is_empty() {
-        let ranks = job.ranks.iter().map(|it| [it.rank.to_string(), plain(&it.node), or_dash(it.pid), or_dash(it.step)]);
+        let ranks = job
+            .ranks
+            .iter()
+            .map(|it| [it.rank.to_string(), plain(&it.node), or_dash(it.pid), or_dash(it.step)]);
         print::table(["RANK", "NODE", "PID", "STEP"], ranks);
     }
     print::line("");
@@ -55,6 +65,9 @@ fn show_daemons(status: &Status) {
     if let Some(error) = &controller.store_error {
         print::line(format_args!("  can start nothing: {error}"));
     }
-    let nodes = status.nodes.iter().map(|it| [plain(&it.name), it.state.clone(), plain(&it.host), it.pid.to_string()]);
+    let nodes = status
+        .nodes
+        .iter()
+        .map(|it| [plain(&it.name), it.state.clone(), plain(&it.host), it.pid.to_string()]);
     print::table(["NODE", "STATE", "HOST", "PID"], nodes);
 }

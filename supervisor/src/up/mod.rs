@@ -42,7 +42,8 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
         job.check_port().map_err(Failure::bad_input)?;
     }
 
-    let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupts, mut terminations) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut signalled = async || {
         tokio::select! {
             _ = interrupts.recv() => {}
@@ -81,7 +82,8 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
 }
 
 async fn submit(client: &Client<'_>, job: &Loaded, detach: bool) -> Result<Receipt, Failure> {
-    let env = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let env = std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let submission = Submission {
         path: job.setting.path.clone(),
         text: job.file.text().into(),
@@ -106,7 +108,9 @@ async fn detach(client: &Client<'_>, receipt: Receipt, job: &Loaded) -> Result<(
     if let Ok(seen) = timeout(LAUNCH_WITHIN, launched).await {
         verdict(seen?)?;
     }
-    print::line("Detached. See `supervisor status` and `supervisor logs`; stop with `supervisor down`.");
+    print::line(
+        "Detached. See `supervisor status` and `supervisor logs`; stop with `supervisor down`.",
+    );
     Ok(())
 }
 
@@ -120,23 +124,29 @@ async fn follow(
     let mut narrator = Narrator::default();
     let mut is_in_touch = true;
     loop {
-        let mut updates = match client.call(async |api| api.follow(FollowRequest { run }).await).await {
-            Ok(updates) => updates,
-            // Giving up would end a healthy job, which is ours.
-            Err(_) => {
-                if std::mem::take(&mut is_in_touch) {
-                    say("no controller answers; the job goes on, but cannot recover until one does".into());
+        let mut updates =
+            match client.call(async |api| api.follow(FollowRequest { run }).await).await {
+                Ok(updates) => updates,
+                // Giving up would end a healthy job, which is ours.
+                Err(_) => {
+                    if std::mem::take(&mut is_in_touch) {
+                        say(
+                        "no controller answers; the job goes on, but cannot recover until one does"
+                            .into(),
+                    );
+                    }
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    continue;
                 }
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                continue;
-            }
-        };
+            };
         is_in_touch = true;
         let mut is_known = false;
         loop {
             let update = match updates.message().await {
                 Ok(Some(update)) => update,
-                Ok(None) if !is_known => return Err(Failure::failed("the controller does not know the job")),
+                Ok(None) if !is_known => {
+                    return Err(Failure::failed("the controller does not know the job"));
+                }
                 _ => break,
             };
             is_known = true;
@@ -149,5 +159,9 @@ async fn follow(
 }
 
 fn verdict(job: Job) -> Result<(), Failure> {
-    if job.state == "failed" { Err(Failure::failed("the job failed").already_told()) } else { Ok(()) }
+    if job.state == "failed" {
+        Err(Failure::failed("the job failed").already_told())
+    } else {
+        Ok(())
+    }
 }

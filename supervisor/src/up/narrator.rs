@@ -34,7 +34,10 @@ impl Narrator {
         match &before {
             None => news.push(format!("{}\n{}", print::headline(incident), print::story(incident))),
             Some(before) if before.culprits != incident.culprits => {
-                news.push(format!("incident {id}, with all the evidence in\n{}", print::story(incident)));
+                news.push(format!(
+                    "incident {id}, with all the evidence in\n{}",
+                    print::story(incident)
+                ));
             }
             Some(_) => {}
         }
@@ -49,7 +52,8 @@ impl Narrator {
 
     fn job(&mut self, job: &Job) -> Vec<String> {
         let (name, mut news) = (plain(&job.name), Vec::new());
-        let pids: Option<Vec<_>> = job.ranks.iter().map(|rank| Some(rank.pid?.to_string())).collect();
+        let pids: Option<Vec<_>> =
+            job.ranks.iter().map(|rank| Some(rank.pid?.to_string())).collect();
         let is_new_state = (&job.state, &job.reason) != (&self.job.state, &self.job.reason);
         let reason = plain(job.reason.as_deref().unwrap_or_default());
         match job.state.as_str() {
@@ -64,7 +68,9 @@ impl Narrator {
             "failed" | "stopped" => news.push(format!("{name} {}: {reason}", job.state)),
             _ => {}
         }
-        if let Some(pids) = pids.filter(|_| job.state == "running" && self.launch_told_for < job.epoch) {
+        if let Some(pids) =
+            pids.filter(|_| job.state == "running" && self.launch_told_for < job.epoch)
+        {
             self.launch_told_for = job.epoch;
             news.push(format!("epoch {}, pids by rank: {}", job.epoch, pids.join(" ")));
         }

@@ -60,7 +60,8 @@ impl Screen {
         let mut wait = Duration::ZERO;
         loop {
             let words = inbox.recv_timeout(wait);
-            let shown = logs.by_ref().take(BURST).map(|(source, line)| self.show(&source, line)).count();
+            let shown =
+                logs.by_ref().take(BURST).map(|(source, line)| self.show(&source, line)).count();
             wait = if shown == BURST { Duration::ZERO } else { LOOK_EVERY };
             match words {
                 Ok(text) => {

@@ -51,7 +51,11 @@ impl Gateways for Api {
 }
 
 impl Api {
-    fn relay<T: Send + 'static>(&self, mut stream: Streaming<T>, input: impl Fn(T) -> Input + Send + 'static) {
+    fn relay<T: Send + 'static>(
+        &self,
+        mut stream: Streaming<T>,
+        input: impl Fn(T) -> Input + Send + 'static,
+    ) {
         let api = self.clone();
         tokio::spawn(async move {
             while let Ok(Some(message)) = stream.message().await

@@ -1,7 +1,7 @@
 //! What the command line asks for.
 
 use ringkeeper_core::spec::{JobFile, Setting, decode};
-use ringkeeper_core::{Origin, Owner, RunId, Submitted};
+use ringkeeper_core::{Origin, Owner, Refusal, RunId, Submitted};
 use ringkeeper_host::process::Identity;
 use ringkeeper_proto::operator::operator_server::Operator;
 use ringkeeper_proto::operator::{self as pb, Done, Receipt, Submission, Update};
@@ -30,7 +30,8 @@ impl Operator for Api {
         let mut origin = Origin { owner: owner_pid.map(owner).transpose()?, env, secret: [0; 32] };
         getrandom::fill(&mut origin.secret).map_err(|error| Status::internal(error.to_string()))?;
 
-        let submitted = self.ask(|reply| Request::Submit(file.spec.into(), origin, reply)).await??;
+        let submitted =
+            self.ask(|reply| Request::Submit(file.spec.into(), origin, reply)).await??;
         Ok(Response::new(match submitted {
             Submitted::New(run) => Receipt { run: run.0, existing: false },
             Submitted::Existing(run) => Receipt { run: run.0, existing: true },
@@ -64,7 +65,9 @@ impl Operator for Api {
 
 fn owner(pid: u32) -> Result<Owner, Status> {
     let Identity { boot_id, pid, start_ticks } = Identity::of(pid).ok_or_else(|| {
-        Status::failed_precondition("the controller cannot see this command's process\nUse --detach.")
+        Status::failed_precondition(
+            "the controller cannot see this command's process\nUse --detach.",
+        )
     })?;
     Ok(Owner { boot_id, pid, start_ticks })
 }
@@ -72,6 +75,7 @@ fn owner(pid: u32) -> Result<Owner, Status> {
 impl From<Rejection> for Status {
     fn from(rejection: Rejection) -> Self {
         match rejection {
+            Rejection::Refused(soon @ Refusal::StillEnding) => Self::aborted(soon.to_string()),
             Rejection::Refused(refusal) => Self::failed_precondition(refusal.to_string()),
             Rejection::StoreDown(error) => Self::data_loss(error),
         }

@@ -27,8 +27,9 @@ impl Sqlite {
     pub fn open(path: &Path) -> Result<Self, StoreError> {
         let failed = |source| StoreError::Sqlite { path: path.into(), source };
         let connection = Connection::open(path).map_err(failed)?;
-        let found: u32 =
-            connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
+        let found: u32 = connection
+            .pragma_query_value(None, "user_version", |row| row.get(0))
+            .map_err(failed)?;
         if found > FORMAT {
             return Err(StoreError::TooNew { path: path.into(), found });
         }
@@ -48,7 +49,8 @@ impl Sqlite {
         self.with(|db| {
             let mut jobs = db.prepare("SELECT json FROM jobs")?;
             let jobs = jobs.query_map([], |row| decode(row).map(|job: Job| (job.run, job)))?;
-            let last: i64 = db.query_row("SELECT ifnull(max(id), 0) FROM incidents", [], |row| row.get(0))?;
+            let last: i64 =
+                db.query_row("SELECT ifnull(max(id), 0) FROM incidents", [], |row| row.get(0))?;
             Ok(Ledger { jobs: jobs.collect::<Result<_, _>>()?, last_incident: last as u64 })
         })
         .await
@@ -81,7 +83,8 @@ impl Sqlite {
     /// Of one run or of all, oldest first.
     pub async fn incidents(&self, run: Option<RunId>) -> Result<Vec<Incident>, StoreError> {
         self.with(move |db| {
-            let mut query = db.prepare("SELECT json FROM incidents WHERE run = ifnull(?, run) ORDER BY id")?;
+            let mut query =
+                db.prepare("SELECT json FROM incidents WHERE run = ifnull(?, run) ORDER BY id")?;
             query.query_map([run.map(|run| run.0 as i64)], decode)?.collect()
         })
         .await

@@ -3,7 +3,9 @@ use std::time::Duration;
 use ringkeeper_core::signal::{
     Breakage, Checkpoint, Counters, Ending, Exit, Offer, Process, Report, Sdk, Stopped,
 };
-use ringkeeper_core::{Cluster, Epoch, Launch, NodeName, Owner, Part, Rank, Ring, RunId, Slot, WallTime};
+use ringkeeper_core::{
+    Cluster, Epoch, Launch, NodeName, Owner, Part, Rank, Ring, RunId, Slot, WallTime,
+};
 use ringkeeper_proto::node::exit::How;
 use ringkeeper_proto::node::{self as pb, slot};
 use ringkeeper_proto::rank;
@@ -11,7 +13,8 @@ use ringkeeper_proto::rank;
 use super::millis;
 
 pub(crate) fn report(report: pb::Report) -> Report {
-    let processes = report.processes.into_iter().filter_map(|it| Some((slot_from(it.slot?), process(it))));
+    let processes =
+        report.processes.into_iter().filter_map(|it| Some((slot_from(it.slot?), process(it))));
     Report {
         name: NodeName(report.name),
         host: report.host,
@@ -35,7 +38,9 @@ fn process(process: pb::Process) -> Process {
         pid: process.pid,
         age: Duration::from_millis(process.age_ms),
         exit: process.exit.map(exit),
-        stopped: process.stopped.map(|it| Stopped { pid: it.pid, age: Duration::from_millis(it.age_ms) }),
+        stopped: process
+            .stopped
+            .map(|it| Stopped { pid: it.pid, age: Duration::from_millis(it.age_ms) }),
         heartbeat_age: process.heartbeat_age_ms.map(Duration::from_millis),
         idle: Duration::from_millis(process.idle_ms),
         step: process.step,
@@ -51,7 +56,12 @@ fn exit(exit: pb::Exit) -> Exit {
         Some(How::NotStarted(reason)) => Ending::NotStarted(reason),
         Some(How::KeeperLost(_)) | None => Ending::KeeperLost,
     };
-    Exit { how, ordered: exit.ordered, age: Duration::from_millis(exit.age_ms), last_lines: exit.last_lines }
+    Exit {
+        how,
+        ordered: exit.ordered,
+        age: Duration::from_millis(exit.age_ms),
+        last_lines: exit.last_lines,
+    }
 }
 
 fn sdk(state: rank::RankState) -> Sdk {
@@ -70,7 +80,9 @@ fn sdk(state: rank::RankState) -> Sdk {
             mismatch: it.mismatch,
         }),
         waiting_for: state.waiting_for,
-        checkpoint: state.checkpoint.map(|it| Checkpoint { step: it.step, at: WallTime(it.unix_ms) }),
+        checkpoint: state
+            .checkpoint
+            .map(|it| Checkpoint { step: it.step, at: WallTime(it.unix_ms) }),
     }
 }
 
@@ -90,14 +102,23 @@ fn launch(launch: Launch) -> pb::Launch {
         command: launch.command,
         folder: launch.folder,
         env: launch.env,
-        owner: launch.owner.map(|Owner { boot_id, pid, start_ticks }| pb::Owner { boot_id, pid, start_ticks }),
+        owner: launch.owner.map(|Owner { boot_id, pid, start_ticks }| pb::Owner {
+            boot_id,
+            pid,
+            start_ticks,
+        }),
         ring: launch.ring.map(ring),
         ports: launch.ports.into_iter().map(u32::from).collect(),
     }
 }
 
 fn ring(ring: Ring) -> rank::RingOrder {
-    let offer = |Offer { address, protocol, transports, memory }| rank::Offer { address, protocol, transports, memory };
+    let offer = |Offer { address, protocol, transports, memory }| rank::Offer {
+        address,
+        protocol,
+        transports,
+        memory,
+    };
     let secret = blake3::keyed_hash(&ring.secret, &ring.epoch.0.to_le_bytes());
     rank::RingOrder {
         epoch: ring.epoch.0,

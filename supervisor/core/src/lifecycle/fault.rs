@@ -24,7 +24,8 @@ impl Turn<'_> {
     pub(super) fn recover(&mut self, verdict: Verdict) {
         if self.is_already_blamed(&verdict) {
             // The same blow felled a rank that was taken for a survivor.
-            let backoff = if let Phase::BackingOff(wait) = self.job.phase { wait } else { Duration::ZERO };
+            let backoff =
+                if let Phase::BackingOff(wait) = self.job.phase { wait } else { Duration::ZERO };
             self.replan(|_| true, backoff);
             return self.note_action(self.describe_plan());
         }
@@ -48,7 +49,8 @@ impl Turn<'_> {
             });
         };
         // With nobody to blame, re-forming gets one try before every rank is restarted.
-        let in_place = self.job.cooperative && (!culprits.is_empty() || self.job.streak.restarts() == 1);
+        let in_place =
+            self.job.cooperative && (!culprits.is_empty() || self.job.streak.restarts() == 1);
         self.replan(|rank| in_place && !culprits.contains(&rank), backoff);
         self.note_action(self.describe_plan());
     }
@@ -69,8 +71,12 @@ impl Turn<'_> {
 
     fn describe_plan(&self) -> String {
         let faulted = self.job.open.last().map_or(self.job.epoch, |incident| incident.epoch);
-        let replaced: Vec<Rank> =
-            self.job.seats().filter(|(_, seat)| seat.launch > faulted.0).map(|(rank, _)| rank).collect();
+        let replaced: Vec<Rank> = self
+            .job
+            .seats()
+            .filter(|(_, seat)| seat.launch > faulted.0)
+            .map(|(rank, _)| rank)
+            .collect();
         let action = match replaced.len() {
             all if all == self.job.plan.seats.len() => "restart every rank".into(),
             0 => "re-form the ring".into(),
@@ -104,7 +110,8 @@ impl Turn<'_> {
     pub(super) fn amend_blame(&mut self) {
         let now = self.now.steady;
         self.watch.gathering.take_if(|gathering| now >= gathering.until);
-        let (Some(gathering), Some(incident)) = (&mut self.watch.gathering, self.job.open.last_mut())
+        let (Some(gathering), Some(incident)) =
+            (&mut self.watch.gathering, self.job.open.last_mut())
         else {
             return;
         };
@@ -128,7 +135,8 @@ impl Turn<'_> {
         for (_, exit, as_of) in &mut gathering.exits {
             exit.age += now - std::mem::replace(as_of, now);
         }
-        let exits: Vec<_> = gathering.exits.iter().map(|(rank, exit, _)| (rank.clone(), exit)).collect();
+        let exits: Vec<_> =
+            gathering.exits.iter().map(|(rank, exit, _)| (rank.clone(), exit)).collect();
         if let Some(verdict) = blame_exits(&exits) {
             (incident.culprits, incident.evidence) = (verdict.culprits, verdict.evidence);
             self.docket.file(incident.clone());

@@ -99,7 +99,8 @@ impl Turn<'_> {
 
     fn keep_time(&mut self) {
         let scene = self.scene();
-        let is_broken = scene.known().any(|it| scene.sdk(it).is_some_and(|it| it.breakage.is_some()));
+        let is_broken =
+            scene.known().any(|it| scene.sdk(it).is_some_and(|it| it.breakage.is_some()));
         let is_excused = scene.waiting_for().is_some();
         if is_broken {
             self.watch.broken_since.get_or_insert(self.now.steady);
@@ -122,7 +123,8 @@ impl Turn<'_> {
 
     /// Begins the next epoch, or waits, without ranks, until there can be one.
     fn replan(&mut self, survives: impl Fn(Rank) -> bool, backoff: Duration) {
-        let placer = Placer { nodes: self.nodes, other_jobs: self.other_jobs, now: self.now.steady };
+        let placer =
+            Placer { nodes: self.nodes, other_jobs: self.other_jobs, now: self.now.steady };
         let planned = placer.plan(self.job, survives);
         if let (Err(reason), Phase::Waiting(old_reason)) = (&planned, &mut self.job.phase) {
             return old_reason.clone_from(reason);
@@ -134,7 +136,11 @@ impl Turn<'_> {
         match planned {
             Ok(plan) => {
                 self.job.plan = plan;
-                self.enter(if backoff.is_zero() { self.first_phase() } else { Phase::BackingOff(backoff) });
+                self.enter(if backoff.is_zero() {
+                    self.first_phase()
+                } else {
+                    Phase::BackingOff(backoff)
+                });
             }
             Err(reason) => {
                 self.job.plan = Plan::default();
@@ -186,7 +192,11 @@ impl Turn<'_> {
         });
         if is_ready {
             self.job.plan.proven = self.job.epoch;
-            if self.job.spec.serve.is_some() { self.enter(Phase::AwaitingEngine) } else { self.run() }
+            if self.job.spec.serve.is_some() {
+                self.enter(Phase::AwaitingEngine)
+            } else {
+                self.run()
+            }
         } else if self.job.plan.roster.is_empty() && scene.all(|seen| scene.has_offered(seen)) {
             self.job.plan.roster =
                 scene.known().filter_map(|seen| scene.sdk(seen)?.offer.clone()).collect();
@@ -215,7 +225,8 @@ impl Turn<'_> {
         let lingers = self.nodes.reports().filter(|report| heard(&report.name)).any(|report| {
             report.processes.iter().any(|(slot, process)| slot.run == run && process.is_alive())
         });
-        let unheard_of = self.job.nodes().any(|node| self.nodes.report(node).is_none() && heard(node));
+        let unheard_of =
+            self.job.nodes().any(|node| self.nodes.report(node).is_none() && heard(node));
         if (lingers || unheard_of) && self.in_phase() < timeouts.stop + SIGKILL_TAKES {
             return;
         }

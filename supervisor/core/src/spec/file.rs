@@ -17,8 +17,18 @@ const MOST_NODES: u32 = 1024;
 const MOST_RANKS_PER_NODE: u32 = 64;
 
 const KEYS: [&str; 12] = [
-    "name", "command", "prepare", "nodes", "ranks_per_node", "intent", "vars", "env", "timeouts",
-    "restart", "checkpoint", "serve",
+    "name",
+    "command",
+    "prepare",
+    "nodes",
+    "ranks_per_node",
+    "intent",
+    "vars",
+    "env",
+    "timeouts",
+    "restart",
+    "checkpoint",
+    "serve",
 ];
 const RESERVED_TABLES: [&str; 3] = ["role", "container", "performance"];
 
@@ -103,7 +113,8 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
     let path = Path::new(&setting.path);
     let folder = path.parent().unwrap_or(path);
     let command = root.read("command", Value::command)?.ok_or_else(|| {
-        let fix = r#"Add one above the first [table], for example: command = ["python3", "train.py"]"#;
+        let fix =
+            r#"Add one above the first [table], for example: command = ["python3", "train.py"]"#;
         SpecError::new("the job has no `command`", fix)
     })?;
     let name = root.read("name", name)?.unwrap_or_else(|| default_name(path));
@@ -122,7 +133,9 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
         command,
         prepare: root.read("prepare", Value::command)?.unwrap_or_default(),
         nodes: root.read("nodes", sizes)?.unwrap_or(vec![1]),
-        ranks_per_node: root.read("ranks_per_node", |it| it.count(1..=MOST_RANKS_PER_NODE))?.unwrap_or(1),
+        ranks_per_node: root
+            .read("ranks_per_node", |it| it.count(1..=MOST_RANKS_PER_NODE))?
+            .unwrap_or(1),
         intent: root.read("intent", |it| it.one_of(&intents))?.unwrap_or(usual_intent),
         env: env(&root.table("env")?)?,
         timeouts: timeouts(root.table("timeouts")?)?,
@@ -132,7 +145,11 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
     })
 }
 
-fn vars(table: &Table, text: &str, setting: &Setting) -> Result<BTreeMap<String, String>, SpecError> {
+fn vars(
+    table: &Table,
+    text: &str,
+    setting: &Setting,
+) -> Result<BTreeMap<String, String>, SpecError> {
     let declared = table.values().map(|(name, value)| Ok((name.to_owned(), value.scalar()?)));
     let mut vars: BTreeMap<_, _> = declared.collect::<Result<_, SpecError>>()?;
     for (name, value) in &setting.vars {
@@ -179,7 +196,8 @@ fn sizes(value: &Value) -> Result<Vec<u32>, SpecError> {
     sizes.sort();
     sizes.dedup();
     if sizes.is_empty() {
-        let what = format!(r#"a number from 1 to {MOST_NODES}, a range like "2:4" or a list like [1, 3]"#);
+        let what =
+            format!(r#"a number from 1 to {MOST_NODES}, a range like "2:4" or a list like [1, 3]"#);
         return Err(value.expected(&what, "2"));
     }
     Ok(sizes)
@@ -216,10 +234,12 @@ fn serve(table: &Table) -> Result<Option<Serve>, SpecError> {
     }
     let is_open = table.read("auth", |it| it.one_of(&[("none", ())]))?.is_some();
     let listen = table.read("listen", |value| {
-        let address: SocketAddr = (value.text()?.trim().replace("localhost:", "127.0.0.1:").parse())
-            .map_err(|_| value.expected("an IP address and a port", r#""127.0.0.1:8000""#))?;
+        let address: SocketAddr =
+            (value.text()?.trim().replace("localhost:", "127.0.0.1:").parse())
+                .map_err(|_| value.expected("an IP address and a port", r#""127.0.0.1:8000""#))?;
         if !address.ip().is_loopback() && !is_open {
-            let fix = r#"Listen on 127.0.0.1, or add auth = "none" under [serve] if you mean that."#;
+            let fix =
+                r#"Listen on 127.0.0.1, or add auth = "none" under [serve] if you mean that."#;
             return Err(value.error("would let anyone on the network use the model", fix));
         }
         Ok(address)

@@ -73,7 +73,9 @@ impl<'a> Table<'a> {
     pub fn table(&self, key: &str) -> Result<Table<'a>, SpecError> {
         let entries = self.read(key, |value| match value.value.get_ref() {
             DeValue::Table(entries) => Ok(entries),
-            _ => Err(value.error("must be a table", format!("Write [{key}], with its keys below."))),
+            _ => {
+                Err(value.error("must be a table", format!("Write [{key}], with its keys below.")))
+            }
         })?;
         Ok(Table { source: self.source, prefix: format!("{key}."), entries })
     }
@@ -129,7 +131,9 @@ impl<'a> Value<'a> {
     }
 
     pub fn command(&self) -> Result<Vec<Template>, SpecError> {
-        let expected = || self.expected("a list: the program, then its arguments", r#"["python3", "train.py"]"#);
+        let expected = || {
+            self.expected("a list: the program, then its arguments", r#"["python3", "train.py"]"#)
+        };
         let words = self.items().ok_or_else(expected)?;
         let words: Vec<_> = words.iter().map(Value::template).collect::<Result<_, _>>()?;
         if words.first().is_none_or(|program| program.literal() == Some("")) {
@@ -139,7 +143,8 @@ impl<'a> Value<'a> {
     }
 
     pub fn count(&self, range: RangeInclusive<u32>) -> Result<u32, SpecError> {
-        let count = self.text_or_nothing()?.trim().parse().ok().filter(|count| range.contains(count));
+        let count =
+            self.text_or_nothing()?.trim().parse().ok().filter(|count| range.contains(count));
         let what = format!("a whole number from {} to {}", range.start(), range.end());
         count.ok_or_else(|| self.expected(&what, "2"))
     }

@@ -33,7 +33,8 @@ pub(crate) fn laggards<'a>(scene: &Scene<'a>) -> Vec<Laggard<'a>> {
     let mut laggards = Vec::new();
     for members in communicators(scene) {
         for (seen, behind) in &members {
-            let ahead = || members.iter().filter(|(_, at)| at.is_waiting() && at.entered > behind.entered);
+            let ahead =
+                || members.iter().filter(|(_, at)| at.is_waiting() && at.entered > behind.entered);
             // A rank that itself waits in a collective, on any communicator, is no first cause.
             if !seen.process.is_alive() || seen.process.counters.iter().any(Counters::is_waiting) {
                 continue;
@@ -112,15 +113,19 @@ fn deadlocked(scene: &Scene) -> Option<Verdict> {
     }
     let mut verdict = Verdict::new(Kind::JobStalled, still);
     verdict.evidence.push(format!("no collective moved for {}", Short(still)));
-    verdict
-        .evidence
-        .extend(waiting().map(|(seen, at)| format!("rank {} waits in {}", seen.rank, describe(at))));
+    verdict.evidence.extend(
+        waiting().map(|(seen, at)| format!("rank {} waits in {}", seen.rank, describe(at))),
+    );
     Some(verdict)
 }
 
 fn patience(scene: &Scene, process: &Process) -> Duration {
     let timeouts = &scene.job.spec.timeouts;
-    if is_working(scene, process) { timeouts.busy.max(timeouts.collective) } else { timeouts.collective }
+    if is_working(scene, process) {
+        timeouts.busy.max(timeouts.collective)
+    } else {
+        timeouts.collective
+    }
 }
 
 fn is_working(scene: &Scene, process: &Process) -> bool {

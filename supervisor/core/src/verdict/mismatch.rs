@@ -19,7 +19,8 @@ pub(super) fn incompatible(scene: &Scene) -> Option<Verdict> {
         scene.known().filter_map(|seen| Some((seen, scene.sdk(seen)?.offer.as_ref()?))).collect();
     let (_, first) = offers.first()?;
     let agrees = |offer: &Offer| offer.protocol == first.protocol && offer.memory == first.memory;
-    let is_common = |transport| offers.iter().all(|(_, offer)| offer.transports.contains(transport));
+    let is_common =
+        |transport| offers.iter().all(|(_, offer)| offer.transports.contains(transport));
     if offers.iter().all(|(_, offer)| agrees(offer)) && first.transports.iter().any(is_common) {
         return None;
     }
@@ -61,7 +62,10 @@ fn by_word(scene: &Scene) -> Option<Verdict> {
         .filter(|(_, breakage)| breakage.mismatch)
         .collect();
     let mentions = |rank: Rank| {
-        complaints.iter().filter(|(by, breakage)| *by == rank || breakage.peer == Some(rank)).count()
+        complaints
+            .iter()
+            .filter(|(by, breakage)| *by == rank || breakage.peer == Some(rank))
+            .count()
     };
     let most = scene.known().map(|seen| mentions(seen.rank)).max().filter(|most| *most > 0)?;
     let mut verdict = Verdict::new(Kind::Mismatch, age);

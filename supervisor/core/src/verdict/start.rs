@@ -9,7 +9,8 @@ use crate::{Culprit, Kind, Phase, Short};
 pub(super) fn refused(scene: &Scene) -> Option<Verdict> {
     let prepare = scene.job.unprepared().find_map(|node| {
         let process = scene.nodes.process(node, scene.job.prepare_slot())?;
-        let exit = process.exit.as_ref().filter(|exit| exit.how != Ending::SUCCESS && !exit.ordered)?;
+        let exit =
+            process.exit.as_ref().filter(|exit| exit.how != Ending::SUCCESS && !exit.ordered)?;
         Some(not_started("`prepare` on ", scene.nodes.culprit(node, None, process.pid), exit))
     });
     prepare.or_else(|| {
@@ -24,7 +25,13 @@ pub(super) fn refused(scene: &Scene) -> Option<Verdict> {
 pub(crate) fn not_started(what: &str, culprit: Culprit, exit: &Exit) -> Verdict {
     let mut evidence = vec![format!("{what}{culprit} {}", exit.how)];
     evidence.extend(last_lines(exit));
-    Verdict { kind: Kind::StartFailed, culprits: vec![culprit], evidence, age: exit.age, recurs: true }
+    Verdict {
+        kind: Kind::StartFailed,
+        culprits: vec![culprit],
+        evidence,
+        age: exit.age,
+        recurs: true,
+    }
 }
 
 pub(super) fn timed_out(scene: &Scene) -> Option<Verdict> {

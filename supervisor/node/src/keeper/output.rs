@@ -34,7 +34,9 @@ impl Output {
     /// Also returns the ends for the rank to write to.
     pub fn open(log: PathBuf) -> io::Result<(Self, [OwnedFd; 2])> {
         let ((out, rank_out), (err, rank_err)) = (io::pipe()?, io::pipe()?);
-        let stream = |pipe: io::PipeReader| Receiver::from_owned_fd(pipe.into()).map(|it| (it, Splitter::default()));
+        let stream = |pipe: io::PipeReader| {
+            Receiver::from_owned_fd(pipe.into()).map(|it| (it, Splitter::default()))
+        };
         let (to_disk, batches) = mpsc::sync_channel::<String>(BACKLOG);
         let mut log = Writer::new(log);
         let scribe = thread::Builder::new().spawn(move || {
@@ -43,7 +45,14 @@ impl Output {
             }
         })?;
         let streams = [Some(stream(out)?), Some(stream(err)?)];
-        let output = Self { streams, last_lines: VecDeque::new(), last_redraw: None, dropped: 0, to_disk, scribe };
+        let output = Self {
+            streams,
+            last_lines: VecDeque::new(),
+            last_redraw: None,
+            dropped: 0,
+            to_disk,
+            scribe,
+        };
         Ok((output, [rank_out.into(), rank_err.into()]))
     }
 
@@ -85,7 +94,11 @@ impl Output {
     }
 
     /// Says whether there was anything.
-    fn read(&mut self, index: usize, read: impl Fn(&Receiver, &mut [u8]) -> io::Result<usize>) -> bool {
+    fn read(
+        &mut self,
+        index: usize,
+        read: impl Fn(&Receiver, &mut [u8]) -> io::Result<usize>,
+    ) -> bool {
         let Some((pipe, splitter)) = &mut self.streams[index] else { return false };
         let mut bytes = [0; READ];
         let (lines, is_open) = match read(pipe, &mut bytes) {
@@ -116,7 +129,8 @@ impl Output {
             let _ = writeln!(batch, "{}", Line::now(index == 1, is_transient, text));
         }
         if !batch.is_empty() {
-            self.dropped = if self.to_disk.try_send(batch).is_ok() { 0 } else { self.dropped + count };
+            self.dropped =
+                if self.to_disk.try_send(batch).is_ok() { 0 } else { self.dropped + count };
         }
     }
 }
@@ -180,7 +194,14 @@ mod tests {
     #[test]
     fn a_progress_bar_is_told_from_windows_line_ends() {
         let lines = split(&[b"one\r", b"\n\r10%\r90", b"%\r100%\n\nlast \xff"]);
-        let expected = [("one", false), ("10%", true), ("90%", true), ("100%", false), ("", false), ("last \u{fffd}", false)];
+        let expected = [
+            ("one", false),
+            ("10%", true),
+            ("90%", true),
+            ("100%", false),
+            ("", false),
+            ("last \u{fffd}", false),
+        ];
         assert_eq!(lines, expected.map(|(text, is_transient)| (text.to_owned(), is_transient)));
     }
 

@@ -27,10 +27,17 @@ pub(super) struct Reaped {
 
 impl Tree {
     /// Call from the main thread: the rank dies with the thread that spawned it.
-    pub fn spawn(charge: &Charge, page: &Path, [stdout, stderr]: [OwnedFd; 2]) -> Result<Self, String> {
+    pub fn spawn(
+        charge: &Charge,
+        page: &Path,
+        [stdout, stderr]: [OwnedFd; 2],
+    ) -> Result<Self, String> {
         let (program, arguments) = charge.command.split_first().ok_or("the command is empty")?;
         if !charge.folder.is_dir() {
-            return Err(format!("the job's folder, {}, is not on this node", charge.folder.display()));
+            return Err(format!(
+                "the job's folder, {}, is not on this node",
+                charge.folder.display()
+            ));
         }
         let mut command = Command::new(program);
         command.args(arguments).current_dir(&charge.folder).process_group(0);

@@ -1,0 +1,208 @@
+//! One test's folder and home. Whatever runs in it ends when it is dropped.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+
+use ringkeeper_host::process::marked_with;
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+
+use crate::json::{Incident, Job, Status};
+use crate::{process, program, wait_for};
+
+pub struct Lab {
+    folder: TempDir,
+}
+
+/// A command that has ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// `supervisor up`, in the foreground.
+pub struct Up {
+    child: Child,
+    terminal: PathBuf,
+}
+
+impl Lab {
+    /// Its path has a space and an accent, so that every test proves those to work.
+    #[expect(clippy::new_without_default, reason = "making a folder is no default")]
+    pub fn new() -> Self {
+        Self { folder: TempDir::with_prefix("ringkeeper é ").expect("a temporary folder") }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn home(&self) -> PathBuf {
+        self.path("home")
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.path(name), contents).expect("the lab is writable");
+        self.path(name)
+    }
+
+    /// `supervisor`, in the lab's folder and home.
+    pub fn command<S: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = S>) -> Command {
+        let mut command = Command::new(program("supervisor"));
+        command.args(arguments).current_dir(&self.folder).env("RINGKEEPER_HOME", self.home());
+        command.stdin(Stdio::null());
+        command
+    }
+
+    pub fn run<S: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = S>) -> Ran {
+        let output = self.command(arguments).output().expect("supervisor starts");
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Ran {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+
+    /// Writes `supervisor.toml` and runs it.
+    pub fn up(&self, job: &str) -> Up {
+        self.write("supervisor.toml", job);
+        self.spawn(self.command(["up"]))
+    }
+
+    /// Runs a [`Self::command`] with its output captured.
+    pub fn spawn(&self, mut command: Command) -> Up {
+        let mut names = (0..).map(|n| self.path(&format!("terminal-{n}.log")));
+        let terminal = names.find(|path| !path.exists()).expect("names do not run out");
+        let open = || File::options().create(true).append(true).open(&terminal).expect("a log");
+        let child = command.stdout(open()).stderr(open()).spawn().expect("the command starts");
+        Up { child, terminal }
+    }
+
+    pub fn status(&self) -> Status {
+        self.json("status")
+    }
+
+    pub fn incidents(&self) -> Vec<Incident> {
+        self.json("incidents")
+    }
+
+    /// The incidents but for jitter, which a loaded machine may add to any test.
+    pub fn faults(&self) -> Vec<Incident> {
+        self.incidents().into_iter().filter(|incident| incident.kind != "jitter").collect()
+    }
+
+    pub fn logs(&self) -> String {
+        self.run(["logs"]).stdout
+    }
+
+    /// Waits until the newest job is as wanted, and fails at once if it ends otherwise.
+    #[track_caller]
+    pub fn await_job(&self, what: &str, is_wanted: impl Fn(&Job) -> bool) -> Job {
+        wait_for(what, || {
+            let job = self.status().jobs.pop()?;
+            let has_ended = ["succeeded", "failed", "stopped"].contains(&job.state.as_str());
+            assert!(is_wanted(&job) || !has_ended, "waited for {what}, but it ended: {job:?}");
+            is_wanted(&job).then_some(job)
+        })
+    }
+
+    /// Waits until the job runs with all its ranks, in an epoch after `epoch`. The first is 1.
+    #[track_caller]
+    pub fn await_running_after(&self, epoch: u64) -> Job {
+        self.await_job("the job to run", |job| {
+            job.state == "running"
+                && job.epoch > epoch
+                && job.ranks.iter().all(|it| it.pid.is_some())
+        })
+    }
+
+    /// Every living process that descends from a command of this lab.
+    pub fn processes(&self) -> Vec<u32> {
+        marked_with("RINGKEEPER_HOME", &self.home().display().to_string())
+    }
+
+    #[track_caller]
+    fn json<T: DeserializeOwned>(&self, command: &str) -> T {
+        let ran = self.run([command, "--json"]);
+        serde_json::from_str(&ran.stdout).unwrap_or_else(|error| panic!("{error}: {ran:?}"))
+    }
+
+    fn show_what_happened(&self) {
+        let files = |folder: PathBuf| {
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path())
+        };
+        let logs = files(self.path("")).chain(files(self.home().join("logs")));
+        for log in logs.filter(|path| path.extension() == Some("log".as_ref())) {
+            let text = read(&log);
+            let lines: Vec<_> = text.lines().collect();
+            eprintln!(
+                "--- {}\n{}",
+                log.display(),
+                lines[lines.len().saturating_sub(60)..].join("\n")
+            );
+        }
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.show_what_happened();
+        }
+        // Daemons revive each other, so it may take more than one round.
+        for _ in 0..1000 {
+            let left = self.processes();
+            left.iter().copied().for_each(process::kill);
+            if left.is_empty() {
+                break;
+            }
+        }
+        // The nodes had no chance to free their shared memory.
+        for node in fs::read_dir(self.home().join("run")).into_iter().flatten().flatten() {
+            for link in fs::read_dir(node.path()).into_iter().flatten().flatten() {
+                let _ = fs::read_link(link.path()).map(fs::remove_dir_all);
+            }
+        }
+    }
+}
+
+impl Up {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Standard output and standard error so far.
+    pub fn terminal(&self) -> String {
+        read(&self.terminal)
+    }
+
+    #[track_caller]
+    pub fn await_text(&self, text: &str) -> String {
+        wait_for(&format!("{text:?} in the terminal"), || {
+            Some(self.terminal()).filter(|it| it.contains(text))
+        })
+    }
+
+    /// Its exit code, unless a signal ended it.
+    #[track_caller]
+    pub fn await_exit(&mut self) -> Option<i32> {
+        wait_for("the command to exit", || self.child.try_wait().expect("it is our child")).code()
+    }
+}
+
+impl Drop for Up {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn read(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}

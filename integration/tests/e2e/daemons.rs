@@ -1,0 +1,95 @@
+//! The supervisor's own processes fail too, and healthy ranks do not notice.
+
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use ringkeeper_integration::json::Status;
+use ringkeeper_integration::process::{freeze, kill, thaw};
+use ringkeeper_integration::{Lab, wait_for};
+
+use crate::ring_job;
+
+fn daemons(status: Status) -> Option<[u32; 2]> {
+    Some([status.controller?.pid, status.nodes.first()?.pid])
+}
+
+#[test]
+fn a_killed_controller_or_node_comes_back_and_still_supervises() {
+    let lab = Lab::new();
+    lab.write("supervisor.toml", ring_job(&[]));
+    assert_eq!(lab.run(["up", "--detach"]).code, Some(0));
+    let before = lab.await_running_after(0);
+    for daemon in [0, 1] {
+        let old = daemons(lab.status()).unwrap()[daemon];
+        kill(old);
+        wait_for("a new daemon", || daemons(lab.status()).filter(|new| new[daemon] != old));
+        let after = lab.await_running_after(0);
+        assert_eq!((after.epoch, after.pids()), (1, before.pids()));
+    }
+
+    kill(before.pids()[1]);
+    assert_eq!(lab.await_running_after(1).pids()[0], before.pids()[0]);
+    let [incident] = &lab.faults()[..] else { panic!("{:?}", lab.faults()) };
+    assert_eq!(incident.blame(), ("rank-exited", vec![(1, before.pids()[1])]));
+}
+
+#[test]
+fn a_pause_of_the_whole_machine_counts_against_nobody() {
+    let lab = Lab::new();
+    let _up = lab.up(&ring_job(&[]));
+    let before = lab.await_running_after(0);
+    let everything = lab.processes();
+    everything.iter().copied().for_each(freeze);
+    // The sleep is the fault.
+    std::thread::sleep(Duration::from_secs(3));
+    everything.iter().copied().for_each(thaw);
+
+    let far = before.ranks[0].step.unwrap_or(0) + 100;
+    let after =
+        lab.await_job("more steps", |job| job.ranks.iter().any(|rank| rank.step > Some(far)));
+    assert_eq!((after.epoch, after.pids()), (1, before.pids()));
+}
+
+#[test]
+fn after_a_power_cut_the_same_command_resumes_a_detached_job() {
+    let lab = Lab::new();
+    lab.write("supervisor.toml", ring_job(&[]));
+    lab.run(["up", "--detach"]);
+    lab.await_running_after(0);
+    let everything = lab.processes();
+    everything.iter().copied().for_each(freeze);
+    everything.iter().copied().for_each(kill);
+    wait_for("darkness", || lab.processes().is_empty().then_some(()));
+    assert!(lab.run(["status"]).stdout.contains("No controller answers"));
+
+    assert_eq!(lab.run(["up", "--detach"]).code, Some(0));
+    lab.await_running_after(1);
+    assert_eq!(lab.faults().iter().map(|it| &it.kind).collect::<Vec<_>>(), ["node-lost"]);
+}
+
+#[test]
+fn a_killed_gateway_comes_back_at_the_same_address() {
+    let lab = Lab::new();
+    let _up = lab.up("command = ['sleep', '600']\nserve.listen = '127.0.0.1:0'");
+    let before = lab.await_job("a gateway", |job| job.url.is_some() && job.ranks[0].pid.is_some());
+    kill(before.gateway_pid.unwrap());
+    let after = lab.await_job("another", |job| {
+        job.gateway_pid.is_some_and(|pid| Some(pid) != before.gateway_pid)
+    });
+
+    let address = before.url.as_ref().unwrap().trim_start_matches("http://");
+    wait_for("it to listen", || std::net::TcpStream::connect(address).ok());
+    assert_eq!(after.pids(), before.pids());
+}
+
+#[test]
+fn all_that_a_home_holds_is_closed_to_other_users() {
+    let lab = Lab::new();
+    std::fs::create_dir_all(lab.home().join("run")).unwrap();
+    assert_eq!(lab.up("command = ['true']").await_exit(), Some(0));
+    let entries: Vec<_> = std::fs::read_dir(lab.home()).unwrap().map(Result::unwrap).collect();
+    assert_eq!(entries.len(), 5);
+    for entry in entries {
+        assert_eq!(entry.metadata().unwrap().permissions().mode() & 0o777, 0o700, "{entry:?}");
+    }
+}

@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# Installs what is missing and puts it on PATH. System packages come from apt; all else stays in
+# $RINGKEEPER_TOOLS, which may be deleted at any time.
+
+target=${CARGO_TARGET_DIR:-$PWD/target}
+tools=${RINGKEEPER_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/ringkeeper/tools}
+
+has() { command -v "$1" >/dev/null; }
+
+apt_install() {
+  if ! has apt-get; then
+    echo "Install these with your package manager, and run this again: $*" >&2
+    exit 1
+  fi
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+}
+
+need_build_tools() {
+  { has cc && has c++; } || apt_install build-essential
+}
+
+need_test_tools() {
+  need_python_packages
+  need_from_conda_forge minio minio-server
+}
+
+need_python_packages() {
+  local venv=$tools/venv
+  if ! cmp -s scripts/requirements.txt "$venv/requirements.txt"; then
+    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3 python3-venv
+    python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --requirement scripts/requirements.txt
+    cp scripts/requirements.txt "$venv/"
+  fi
+  export PATH=$venv/bin:$PATH
+}
+
+need_from_conda_forge() {
+  local program=$1 package=$2
+  export PATH=$PATH:$tools/$package/bin
+  has "$program" && return
+  local installer
+  installer=$(command -v micromamba mamba conda | head -n 1) || true
+  if [[ -z $installer ]]; then
+    echo "The tests need $program. Put it or micromamba on PATH, and run this again." >&2
+    exit 1
+  fi
+  "$installer" create --yes --quiet --prefix "$tools/$package" --channel conda-forge "$package"
+}
