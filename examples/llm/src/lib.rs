@@ -1,1 +1,0 @@
-//! A tensor-parallel Llama server that survives the loss of any rank.
