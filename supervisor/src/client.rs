@@ -36,14 +36,14 @@ impl<'a> Client<'a> {
     pub async fn status(&self, all_runs: bool) -> Result<Status, Failure> {
         match self.look(async |api| api.get_status(StatusRequest { all_runs }).await).await {
             Some(status) => Ok(status),
-            None => Ok(Record::open(self.home)?.status(all_runs).await?),
+            None => Ok(Record::open(self.home, None)?.status(all_runs).await?),
         }
     }
 
     pub async fn incidents(&self) -> Result<Vec<Incident>, Failure> {
         match self.look(async |api| api.list_incidents(IncidentsRequest {}).await).await {
             Some(listed) => Ok(listed.incidents),
-            None => Ok(Record::open(self.home)?.incidents().await?),
+            None => Ok(Record::open(self.home, None)?.incidents().await?),
         }
     }
 
@@ -76,7 +76,7 @@ impl<'a> Client<'a> {
                 {
                     self.home.create()?;
                     // Whatever would keep a controller from its state is best said here.
-                    Record::open(self.home)?;
+                    Record::open(self.home, None)?;
                     daemons::start_controller(self.home)?;
                     last_start = Some(Instant::now());
                 }

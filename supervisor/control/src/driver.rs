@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, interval};
 
 use crate::owners::Owners;
-use crate::store::{Sqlite, StoreError};
+use crate::store::{Store, StoreError, Term};
 use crate::subscribers::{Follower, Subscribers, followed};
 use crate::{Config, wire};
 
@@ -43,14 +43,15 @@ pub(crate) enum Rejection {
 #[derive(Clone)]
 pub(crate) struct Handle {
     pub requests: mpsc::Sender<Request>,
-    pub store: Sqlite,
+    pub store: Store,
     pub home: Home,
 }
 
 pub(crate) struct Driver {
     config: Config,
     cluster: Cluster,
-    store: Sqlite,
+    store: Store,
+    term: Term,
     store_error: Option<String>,
     requests: mpsc::Receiver<Request>,
     subscribers: Subscribers,
@@ -61,13 +62,18 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub async fn new(config: Config, store: Sqlite) -> Result<(Self, Handle), StoreError> {
+    pub async fn new(
+        config: Config,
+        store: Store,
+        term: Term,
+    ) -> Result<(Self, Handle), StoreError> {
         let (sender, requests) = mpsc::channel(1024);
         let handle = Handle { requests: sender, store: store.clone(), home: config.home.clone() };
         let driver = Self {
             config,
             cluster: Cluster::new(store.load().await?),
             store,
+            term,
             store_error: None,
             requests,
             subscribers: Subscribers::default(),
@@ -151,7 +157,7 @@ impl Driver {
     async fn commit(&mut self, commit: Commit) {
         // Ending ranks needs no commit, and so waits for no disk.
         self.subscribers.send_orders(&self.cluster);
-        if let Err(error) = self.store.commit(commit.clone()).await {
+        if let Err(error) = self.store.commit(self.term, commit.clone()).await {
             if self.store_error.replace(error.to_string()).is_none() {
                 tracing::error!("{error}; running jobs go on, but nothing can be started");
             }

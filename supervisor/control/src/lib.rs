@@ -17,12 +17,11 @@ use ringkeeper_proto::gateway::gateways_server::GatewaysServer;
 use ringkeeper_proto::local;
 use ringkeeper_proto::node::nodes_server::NodesServer;
 use ringkeeper_proto::operator::operator_server::OperatorServer;
-pub use store::StoreError;
+pub use store::{Candidate, EtcdSettings, Leadership, Store, StoreError, Term};
 use tonic::transport::Server;
 
 use crate::api::Api;
 use crate::driver::Driver;
-use crate::store::Sqlite;
 
 pub struct Config {
     pub home: Home,
@@ -44,9 +43,12 @@ pub enum Error {
 
 /// Runs until no job is left. The caller holds the home's controller lock.
 pub async fn run(config: Config) -> Result<(), Error> {
-    let store = Sqlite::open(&config.home.database())?;
+    let store = Store::open(&config.home, None)?;
+    let candidate = Candidate { machine: "local".into(), address: None, pid: std::process::id() };
+    let mut leadership = store.campaign(candidate);
+    let term = leadership.wait_for(|known| known.is_ours).await.expect("we still listen").term;
     let incoming = local::incoming(&config.home.controller_socket())?;
-    let (driver, handle) = Driver::new(config, store).await?;
+    let (driver, handle) = Driver::new(config, store, term).await?;
     let api = Api::new(handle);
     let server = Server::builder()
         .add_service(OperatorServer::new(api.clone()))

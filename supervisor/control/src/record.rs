@@ -4,16 +4,16 @@ use ringkeeper_core::Cluster;
 use ringkeeper_host::Home;
 use ringkeeper_proto::operator::{Incident, Status};
 
-use crate::store::{Sqlite, StoreError};
+use crate::store::{EtcdSettings, Store, StoreError};
 use crate::wire;
 
-pub struct Record(Option<Sqlite>);
+pub struct Record(Option<Store>);
 
 impl Record {
     /// A home that has never been used has an empty record, and is left as it is.
-    pub fn open(home: &Home) -> Result<Self, StoreError> {
-        let database = home.database();
-        database.exists().then(|| Sqlite::open(&database)).transpose().map(Self)
+    pub fn open(home: &Home, etcd: Option<&EtcdSettings>) -> Result<Self, StoreError> {
+        let is_used = etcd.is_some() || home.database().exists();
+        is_used.then(|| Store::open(home, etcd)).transpose().map(Self)
     }
 
     pub async fn status(&self, all_runs: bool) -> Result<Status, StoreError> {

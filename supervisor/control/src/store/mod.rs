@@ -1,25 +1,121 @@
-//! Where decisions are made durable.
+//! Where decisions are made durable, and who may make them.
+//!
+//! Two controllers may both believe that they lead. That is safe, because the store takes commits
+//! of its newest [`Term`] only, and a leader loads the ledger after its term has begun.
 
+mod error;
+mod leadership;
+mod settings;
 mod sqlite;
 
-use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-pub(crate) use sqlite::Sqlite;
+pub use error::StoreError;
+pub use leadership::{Candidate, Leadership, Term};
+use ringkeeper_core::{Commit, Incident, Ledger, RunId};
+use ringkeeper_host::Home;
+pub use settings::EtcdSettings;
+use sqlite::Sqlite;
+use tokio::sync::watch;
 
-/// The version of the tables, and of the JSON inside them.
+/// The version of the tables and keys, and of the JSON inside them.
 const FORMAT: u32 = 1;
 
 /// Jitter is counted apart, so that it never pushes a real fault out of the record.
 const INCIDENTS_KEPT: u32 = 10_000;
 const JITTER_KEPT: u32 = 1_000;
 
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error(
-        "{path} has format {found}, and this release reads up to {FORMAT}\n\
-         Nothing was changed. Upgrade Ringkeeper, or set RINGKEEPER_HOME to another folder."
-    )]
-    TooNew { path: PathBuf, found: u32 },
-    #[error("cannot use the controller's state in {path}: {source}")]
-    Sqlite { path: PathBuf, source: rusqlite::Error },
+/// Cheap to clone. Every call has a deadline.
+#[derive(Clone)]
+pub struct Store(Backend);
+
+#[derive(Clone)]
+enum Backend {
+    Sqlite(Sqlite),
+}
+
+impl Store {
+    /// The home's SQLite file, or etcd, which need not be up yet.
+    pub fn open(home: &Home, etcd: Option<&EtcdSettings>) -> Result<Self, StoreError> {
+        match etcd {
+            Some(_) => Err(StoreError::Settings("this build has no etcd store".into())),
+            None => Sqlite::open(&home.database()).map(Backend::Sqlite),
+        }
+        .map(Self)
+    }
+
+    /// Whether the store answers, admits us and has a format that we read. It writes nothing.
+    pub async fn check(&self) -> Result<(), StoreError> {
+        match &self.0 {
+            Backend::Sqlite(_) => Ok(()),
+        }
+    }
+
+    pub async fn load(&self) -> Result<Ledger, StoreError> {
+        match &self.0 {
+            Backend::Sqlite(sqlite) => sqlite.load().await,
+        }
+    }
+
+    /// Of one run or of all, oldest first.
+    pub async fn incidents(&self, run: Option<RunId>) -> Result<Vec<Incident>, StoreError> {
+        match &self.0 {
+            Backend::Sqlite(sqlite) => sqlite.incidents(run).await,
+        }
+    }
+
+    /// A commit that fails may have landed, or may yet, but never after one that was made later.
+    pub fn commit(
+        &self,
+        term: Term,
+        commit: Commit,
+    ) -> impl Future<Output = Result<(), StoreError>> + Send + use<> {
+        let (backend, stamp) = (self.0.clone(), Stamp::next(term));
+        async move {
+            match backend {
+                Backend::Sqlite(sqlite) => sqlite.commit(stamp, commit).await,
+            }
+        }
+    }
+
+    /// Stands for election until [`Self::resign`], or until the last receiver is dropped.
+    ///
+    /// The caller holds its home's controller lock, so its predecessor on this machine is dead.
+    pub fn campaign(&self, candidate: Candidate) -> watch::Receiver<Leadership> {
+        let (news, leadership) = watch::channel(Leadership::default());
+        match &self.0 {
+            Backend::Sqlite(sqlite) => sqlite.campaign(candidate, news),
+        }
+        leadership
+    }
+
+    /// Ends the campaign, so that a standby need not wait for our lease to run out.
+    pub async fn resign(&self) {
+        match &self.0 {
+            Backend::Sqlite(_) => {}
+        }
+    }
+}
+
+/// A commit's place in line. The store keeps the newest that it has seen, and refuses older ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Stamp {
+    term: Term,
+    serial: u64,
+}
+
+impl Stamp {
+    fn next(term: Term) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
+        Self { term, serial: SERIAL.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// Why a store that has seen `newest` turns this one down.
+    fn refusal(self, newest: Self) -> StoreError {
+        if newest.term == self.term {
+            StoreError::Overtaken
+        } else {
+            StoreError::Fenced { offered: self.term, current: newest.term }
+        }
+    }
 }

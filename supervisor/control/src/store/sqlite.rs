@@ -1,24 +1,33 @@
 //! The store that needs no set-up: one SQLite file under the home folder.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::time::Duration;
 
 use ringkeeper_core::{Commit, Incident, Job, Kind, Ledger, RunId};
 use rusqlite::types::Type;
-use rusqlite::{Connection, Error, Row, params};
+use rusqlite::{Connection, Error, Row, TransactionBehavior, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{sleep, timeout};
 
-use super::{FORMAT, INCIDENTS_KEPT, JITTER_KEPT, StoreError};
+use super::{Candidate, FORMAT, INCIDENTS_KEPT, JITTER_KEPT, Leadership, Stamp, StoreError, Term};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+const RETRY_EVERY: Duration = Duration::from_millis(500);
 
 const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS fence (term INTEGER NOT NULL, serial INTEGER NOT NULL);
+    INSERT INTO fence SELECT 0, 0 WHERE NOT EXISTS (SELECT * FROM fence);
+    CREATE TABLE IF NOT EXISTS members (name TEXT PRIMARY KEY, json TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS jobs (run INTEGER PRIMARY KEY, json TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS incidents (
         id INTEGER PRIMARY KEY, run INTEGER NOT NULL, is_jitter INTEGER NOT NULL, json TEXT NOT NULL);
     CREATE INDEX IF NOT EXISTS incidents_by_weight ON incidents (is_jitter, id);";
 
 #[derive(Clone)]
-pub(crate) struct Sqlite {
+pub(super) struct Sqlite {
     path: PathBuf,
     connection: Arc<Mutex<Connection>>,
 }
@@ -31,7 +40,7 @@ impl Sqlite {
             .pragma_query_value(None, "user_version", |row| row.get(0))
             .map_err(failed)?;
         if found > FORMAT {
-            return Err(StoreError::TooNew { path: path.into(), found });
+            return Err(StoreError::TooNew { place: path.display().to_string(), found });
         }
         // A submitted environment may hold secrets, which must not linger in freed pages.
         let mut setup = "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;".to_owned();
@@ -56,9 +65,14 @@ impl Sqlite {
         .await
     }
 
-    pub async fn commit(&self, commit: Commit) -> Result<(), StoreError> {
+    pub async fn commit(&self, stamp: Stamp, commit: Commit) -> Result<(), StoreError> {
         self.with(move |db| {
-            let db = db.transaction()?;
+            let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let newest = read_fence(&db)?;
+            if stamp < newest {
+                return Ok(Err(stamp.refusal(newest)));
+            }
+            write_fence(&db, stamp)?;
             for job in &commit.jobs {
                 db.execute("REPLACE INTO jobs VALUES (?, ?)", params![job.run.0 as i64, encode(job)?])?;
             }
@@ -75,12 +89,49 @@ impl Sqlite {
                     params![is_jitter, if is_jitter { JITTER_KEPT } else { INCIDENTS_KEPT }],
                 )?;
             }
-            db.commit()
+            db.commit().map(Ok)
         })
-        .await
+        .await?
     }
 
-    /// Of one run or of all, oldest first.
+    /// With nobody to stand against, the candidate leads as soon as the file can be read.
+    pub fn campaign(&self, candidate: Candidate, news: watch::Sender<Leadership>) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            while !news.is_closed() {
+                match this.begin_term().await {
+                    Ok(term) => {
+                        let (leader, members) = (Some(candidate.clone()), vec![candidate]);
+                        news.send_replace(Leadership {
+                            leader,
+                            term,
+                            is_ours: true,
+                            members,
+                            trouble: None,
+                        });
+                        return news.closed().await;
+                    }
+                    Err(error) => news.send_modify(|known| known.trouble = Some(error.to_string())),
+                }
+                sleep(RETRY_EVERY).await;
+            }
+        });
+    }
+
+    pub async fn term(&self) -> Result<Term, StoreError> {
+        self.with(|db| Ok(read_fence(db)?.term)).await
+    }
+
+    async fn begin_term(&self) -> Result<Term, StoreError> {
+        let term = self.term().await?.next();
+        // On a full disk we lead all the same, so that ranks can still be ended. The home's lock
+        // keeps others out, and our first commit records the term.
+        if let Err(error) = self.commit(Stamp::next(term), Commit::default()).await {
+            tracing::warn!("term {term} is not recorded: {error}");
+        }
+        Ok(term)
+    }
+
     pub async fn incidents(&self, run: Option<RunId>) -> Result<Vec<Incident>, StoreError> {
         self.with(move |db| {
             let mut query =
@@ -95,11 +146,30 @@ impl Sqlite {
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let connection = self.connection.clone();
-        let work = move || work(&mut connection.lock().unwrap_or_else(PoisonError::into_inner));
-        let done = tokio::task::spawn_blocking(work).await.expect("queries do not panic");
-        done.map_err(|source| StoreError::Sqlite { path: self.path.clone(), source })
+        let in_turn = async {
+            // Taken here, so that a hung disk holds one thread and not one for each call.
+            let mut connection = self.connection.clone().lock_owned().await;
+            let done = tokio::task::spawn_blocking(move || work(&mut connection));
+            done.await.expect("queries do not panic")
+        };
+        match timeout(DEADLINE, in_turn).await {
+            Ok(done) => {
+                done.map_err(|source| StoreError::Sqlite { path: self.path.clone(), source })
+            }
+            Err(_) => Err(StoreError::SlowDisk { path: self.path.clone(), waited: DEADLINE }),
+        }
     }
+}
+
+fn read_fence(db: &Connection) -> Result<Stamp, Error> {
+    db.query_row("SELECT term, serial FROM fence", [], |row| {
+        let (term, serial): (i64, i64) = row.try_into()?;
+        Ok(Stamp { term: Term(term as u64), serial: serial as u64 })
+    })
+}
+
+fn write_fence(db: &Connection, Stamp { term, serial }: Stamp) -> Result<usize, Error> {
+    db.execute("UPDATE fence SET term = ?, serial = ?", [term.0 as i64, serial as i64])
 }
 
 fn encode(value: &impl Serialize) -> Result<String, Error> {
