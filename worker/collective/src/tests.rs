@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ringkeeper_page::{Reader, Writer};
 
+use crate::tcp::ROUND_BYTES;
 use crate::{Abort, Communicator, Error, Summable, bf16, f16};
 
 const SECRET: [u8; 32] = [7; 32];
@@ -56,7 +57,7 @@ fn check_sums<T: Summable + PartialEq>(narrow: fn(f32) -> T, widen: fn(T) -> f32
                 |count| (0..count).map(|index| narrow(term(rank, index))).collect::<Vec<_>>();
             let sum = |index| narrow((0..size).map(|rank| widen(narrow(term(rank, index)))).sum());
             // The last leaves a round with fewer elements than ranks.
-            for count in [0, 1, 1025, 20_001, size * 131_072 + 1] {
+            for count in [0, 1, 1025, 20_001, size * ROUND_BYTES / size_of::<T>() + 1] {
                 let mut data = terms(count);
                 ring.all_reduce(&mut data).unwrap();
                 assert!(data.iter().copied().eq((0..count).map(sum)), "{count} on {size} ranks");

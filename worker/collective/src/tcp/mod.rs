@@ -18,7 +18,7 @@ use crate::abort::Deadline;
 use crate::{Abort, Element, Error, Signature, Summable, sum};
 
 /// The most that a reduction takes from one peer before it adds, so that it adds from the cache.
-const ROUND_BYTES: usize = 256 * 1024;
+pub const ROUND_BYTES: usize = 256 * 1024;
 /// Up to here, saving a round trip is worth sending every peer the whole buffer.
 const SMALL_BYTES: usize = 32 * 1024;
 
