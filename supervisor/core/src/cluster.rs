@@ -1,16 +1,18 @@
 //! The state machine: inputs go in, a commit comes out, and orders follow what was committed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use crate::incident::Docket;
 use crate::lifecycle::{Turn, Watch};
+use crate::members::Members;
 use crate::nodes::Nodes;
 use crate::signal::{Gateway, Report};
 use crate::spec::JobSpec;
 use crate::time::AttentiveClock;
 use crate::{
-    Incident, Job, JobStatus, Launch, NodeName, NodeState, NodeStatus, Now, Origin, Outcome, Route,
-    RunId, orders,
+    Incident, Job, JobStatus, Member, NodeName, NodeStatus, Now, Orders, Origin, Outcome, Phase,
+    Route, RunId, orders,
 };
 
 const MOST_LIVE_RUNS: usize = 64;
@@ -20,6 +22,7 @@ const MOST_ENDED_RUNS: usize = 500;
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
     pub jobs: BTreeMap<RunId, Job>,
+    pub members: BTreeMap<NodeName, Member>,
     pub last_incident: u64,
 }
 
@@ -30,6 +33,8 @@ pub struct Commit {
     /// New ones, and ones that replace those with their id.
     pub incidents: Vec<Incident>,
     pub forgotten: Vec<RunId>,
+    pub members: Vec<Member>,
+    pub departed: Vec<NodeName>,
 }
 
 #[derive(Clone, Debug)]
@@ -38,10 +43,21 @@ pub enum Input {
     Tick,
     Node(Report),
     Gateway(RunId, Gateway),
-    Stop {
-        run: RunId,
-        reason: String,
-    },
+    Command(Command),
+}
+
+/// What an operator can ask for. Asking twice is harmless.
+#[derive(Clone, Debug)]
+pub enum Command {
+    Stop { run: RunId, reason: String },
+    /// Suspends the run's verdicts for this long from now. Zero ends a hold.
+    Hold(RunId, Duration),
+    /// Moves jobs off the node where they can go elsewhere, and places no more there.
+    Drain(NodeName),
+    /// Ends a drain or a quarantine.
+    Reinstate(NodeName),
+    /// Drops a node that is gone for good. One that still reports is enrolled again.
+    Forget(NodeName),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +91,8 @@ pub struct Cluster {
     stored: BTreeMap<RunId, Job>,
     /// The same runs, with the decisions that the store has yet to take.
     draft: BTreeMap<RunId, Job>,
+    /// Offered to the store and not confirmed. It may hold any version of these.
+    in_doubt: BTreeSet<RunId>,
     ended: BTreeMap<RunId, Job>,
     watches: BTreeMap<RunId, Watch>,
     docket: Docket,
@@ -91,9 +109,10 @@ impl Cluster {
             watches: live.keys().map(|run| (*run, Watch::default())).collect(),
             stored: live.clone(),
             draft: live,
+            in_doubt: BTreeSet::new(),
             ended,
             docket: Docket { last_id: ledger.last_incident, unsaved: BTreeMap::new() },
-            nodes: Nodes::default(),
+            nodes: Nodes::new(Members::new(ledger.members)),
         }
     }
 
@@ -102,17 +121,20 @@ impl Cluster {
     pub fn step(&mut self, now: Now, input: Input) -> Option<Commit> {
         self.now = self.clock.read(now);
         match input {
-            Input::Tick => {}
-            // A mere heartbeat costs the same however large the cluster is.
-            Input::Node(report) => self.nodes.hear(self.now.steady, report).then_some(())?,
-            Input::Gateway(run, gateway) => self.watches.get_mut(&run)?.gateway = gateway,
-            Input::Stop { run, reason } => {
-                self.turn(run, |turn| turn.end(Outcome::Stopped(reason)))
+            Input::Tick => self.nodes.members.release_those_due(self.now.steady),
+            Input::Node(report) => {
+                let orphans = report.owners.iter().filter(|(_, lives)| !**lives).map(|(run, _)| *run);
+                for run in orphans.collect::<Vec<_>>() {
+                    self.obey(Command::Stop { run, reason: "the command that started it ended".into() });
+                }
+                // A mere heartbeat costs the same however large the cluster is.
+                self.nodes.hear(self.now.steady, report).then_some(())?;
             }
+            Input::Gateway(run, gateway) => self.watches.get_mut(&run)?.gateway = gateway,
+            Input::Command(command) => self.obey(command),
         }
         for run in self.draft.keys().copied().collect::<Vec<_>>() {
-            // No order has left for an epoch that is not stored, so there is nothing to judge.
-            if self.stored.get(&run).is_none_or(|stored| stored.epoch == self.draft[&run].epoch) {
+            if self.has_been_ordered(&self.draft[&run]) {
                 self.turn(run, |turn| turn.take());
             }
         }
@@ -134,14 +156,16 @@ impl Cluster {
         let last = self.draft.keys().chain(self.ended.keys()).max();
         let run = RunId(last.map_or(1, |last| last.0 + 1));
         self.draft.insert(run, Job::new(run, spec, origin));
-        self.watches.insert(run, Watch::default());
+        self.watches.insert(run, Watch::new(self.now.steady));
         Ok(Submitted::New(run))
     }
 
-    /// The store has taken the commit that the last step returned.
+    /// The store has taken a commit. Steps may have been made since it was offered, but the store
+    /// must be given one commit at a time, and never an older after a newer.
     pub fn committed(&mut self, commit: Commit) {
         for job in commit.jobs {
             let run = job.run;
+            self.in_doubt.remove(&run);
             if job.has_ended() {
                 self.stored.remove(&run);
                 self.draft.remove(&run);
@@ -152,23 +176,28 @@ impl Cluster {
             }
         }
         self.ended.retain(|run, _| !commit.forgotten.contains(run));
-        self.docket.unsaved.clear();
+        for incident in commit.incidents {
+            if self.docket.unsaved.get(&incident.id) == Some(&incident) {
+                self.docket.unsaved.remove(&incident.id);
+            }
+        }
+        let kept = commit.members.iter().map(|member| (&member.name, Some(member)));
+        for (name, saved) in kept.chain(commit.departed.iter().map(|name| (name, None))) {
+            if self.nodes.members.get(name) == saved {
+                self.nodes.members.unsaved.remove(name);
+            }
+        }
     }
 
-    /// Changes only with a step that returns a commit, and when the node's daemon is new.
-    pub fn orders(&self, node: &NodeName) -> Vec<Launch> {
-        let Some(report) = self.nodes.report(node) else { return Vec::new() };
-        let launches = |job| orders::launches(job, &self.draft[&job.run], &self.nodes, report);
-        self.stored.values().flat_map(launches).collect()
+    /// They change only with a commit, offered or taken, and when the node's daemon is new.
+    pub fn orders(&self, node: &NodeName) -> Orders {
+        let jobs = self.stored.values().map(|job| (job, &self.draft[&job.run]));
+        let orders = self.nodes.report(node).map(|node| orders::orders(jobs, &self.nodes, node));
+        orders.unwrap_or_default()
     }
 
     pub fn route(&self, run: RunId) -> Option<Route> {
         self.stored.get(&run).map(orders::route)
-    }
-
-    /// The stored runs that have not ended.
-    pub fn live_jobs(&self) -> impl Iterator<Item = &Job> {
-        self.stored.values()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -177,7 +206,9 @@ impl Cluster {
 
     pub fn job_status(&self, run: RunId) -> Option<JobStatus> {
         let job = self.stored.get(&run).or(self.ended.get(&run))?;
-        Some(Watch::default().scene(job, &self.nodes, self.now.steady).status())
+        let unwatched = Watch::default();
+        let (watch, now) = (self.watches.get(&run).unwrap_or(&unwatched), self.now.steady);
+        Some(watch.scene(job, &self.nodes, now).status(watch.hold_left(job, now)))
     }
 
     /// Every run that is remembered, oldest first.
@@ -188,12 +219,25 @@ impl Cluster {
     }
 
     pub fn node_statuses(&self) -> Vec<NodeStatus> {
-        let status = |Report { name, host, pid, .. }: &Report| {
-            let is_fresh = self.nodes.is_fresh(self.now.steady, name);
-            let state = if is_fresh { NodeState::Ready } else { NodeState::Silent };
-            NodeStatus { name: name.clone(), host: host.clone(), pid: *pid, state }
-        };
-        self.nodes.reports().map(status).collect()
+        self.nodes.members.iter().map(|member| self.nodes.status(self.now.steady, member)).collect()
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Stop { run, reason } => self.turn(run, |it| it.end(Outcome::Stopped(reason))),
+            Command::Hold(run, duration) => self.turn(run, |turn| turn.hold(duration)),
+            Command::Drain(node) => self.nodes.members.drain(&node),
+            Command::Reinstate(node) => self.nodes.members.reinstate(&node),
+            Command::Forget(node) => self.nodes.forget(&node),
+        }
+    }
+
+    /// Until orders have left for a new epoch or a move, there is nothing to judge or wait for.
+    fn has_been_ordered(&self, draft: &Job) -> bool {
+        let is_vacating = |job: &Job| matches!(job.phase, Phase::Vacating(_));
+        let (epoch, was_vacating) =
+            self.stored.get(&draft.run).map(|job| (job.epoch, is_vacating(job))).unwrap_or_default();
+        epoch == draft.epoch && (was_vacating || !is_vacating(draft))
     }
 
     fn turn(&mut self, run: RunId, act: impl FnOnce(&mut Turn)) {
@@ -203,17 +247,21 @@ impl Cluster {
             job: &mut job,
             watch: self.watches.entry(run).or_default(),
             docket: &mut self.docket,
-            nodes: &self.nodes,
+            nodes: &mut self.nodes,
             other_jobs: &self.draft,
         });
         self.draft.insert(run, job);
     }
 
-    fn uncommitted(&self) -> Option<Commit> {
+    fn uncommitted(&mut self) -> Option<Commit> {
         let changed = self.draft.values().filter(|job| self.stored.get(&job.run) != Some(job));
+        self.in_doubt.extend(changed.map(|job| job.run));
+        let members = &self.nodes.members;
         let surplus = self.ended.len().saturating_sub(MOST_ENDED_RUNS);
         let commit = Commit {
-            jobs: changed.cloned().collect(),
+            jobs: self.in_doubt.iter().map(|run| self.draft[run].clone()).collect(),
+            members: members.unsaved.iter().filter_map(|name| members.get(name)).cloned().collect(),
+            departed: members.unsaved.iter().filter(|it| members.get(it).is_none()).cloned().collect(),
             incidents: self.docket.unsaved.values().cloned().collect(),
             forgotten: self.ended.keys().take(surplus).copied().collect(),
         };

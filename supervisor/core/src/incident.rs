@@ -45,8 +45,10 @@ pub enum Kind {
     RankStuck,
     Mismatch,
     NodeLost,
+    LinkDown,
     JobStalled,
     StartFailed,
+    Unreachable,
     Jitter,
 }
 
@@ -97,6 +99,10 @@ impl Docket {
             recovered_at: None,
             recovered_after: None,
         }
+    }
+
+    pub fn close(&mut self, incident: Incident, at: WallTime, after: Option<Duration>) {
+        self.file(Incident { recovered_at: Some(at), recovered_after: after, ..incident });
     }
 
     pub fn file(&mut self, incident: Incident) {

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::nodes::Pair;
 use crate::recovery::Streak;
 use crate::signal::{Checkpoint, Offer};
-use crate::spec::JobSpec;
+use crate::spec::{JobSpec, Topology};
 use crate::{Epoch, Incident, NodeName, Part, Rank, RunId, Slot};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +21,14 @@ pub struct Job {
     pub epoch: Epoch,
     pub phase: Phase,
     pub(crate) plan: Plan,
+    /// The nodes of its last ring, in order. They are its first choice for the next.
+    pub(crate) homes: Vec<NodeName>,
+    /// The most nodes that it has had.
+    pub(crate) largest: usize,
+    /// The last few links that failed it.
+    pub(crate) cuts: Vec<Pair>,
+    /// Verdicts are suspended for this long. A new controller counts from its own start.
+    pub(crate) hold: Option<Duration>,
     pub(crate) gateway: Option<Seat>,
     pub(crate) url: Option<String>,
     /// The nodes on which `prepare` has succeeded.
@@ -36,6 +45,8 @@ pub struct Job {
 /// What a run inherits from the command that submitted it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
+    /// Where the command ran. Its owner and environment mean something only there.
+    pub machine: String,
     /// Absent for a detached run.
     pub owner: Option<Owner>,
     pub env: BTreeMap<String, String>,
@@ -64,6 +75,8 @@ pub enum Phase {
     /// The ranks are ready, and the gateway has yet to hear from their engine.
     AwaitingEngine,
     Running,
+    /// Its ranks are being stopped gently, so that it can move, for this reason.
+    Vacating(String),
     Ending(Outcome),
     Ended(Outcome),
 }
@@ -97,6 +110,8 @@ pub(crate) struct Seat {
     /// The daemon that is to start it. A later one may adopt it but must not start it again.
     pub incarnation: u64,
     pub launch: u64,
+    /// Those of all the job's ranks on that node, which no other job may have.
+    pub gpus: Vec<String>,
 }
 
 impl Job {
@@ -108,6 +123,10 @@ impl Job {
             epoch: Epoch(0),
             phase: Phase::Waiting(String::new()),
             plan: Plan::default(),
+            homes: Vec::new(),
+            largest: 0,
+            cuts: Vec::new(),
+            hold: None,
             gateway: None,
             url: None,
             prepared: BTreeSet::new(),
@@ -141,6 +160,15 @@ impl Job {
     /// The nodes that its ranks sit on, in ring order.
     pub(crate) fn nodes(&self) -> impl Iterator<Item = &NodeName> {
         self.plan.seats.iter().step_by(self.spec.ranks_per_node as usize).map(|seat| &seat.node)
+    }
+
+    /// Whether its ranks on these two nodes talk to each other.
+    pub(crate) fn needs_link(&self, a: &NodeName, b: &NodeName) -> bool {
+        let place = |node| self.nodes().position(|other| other == node);
+        place(a).zip(place(b)).is_some_and(|(a, b)| match self.spec.topology {
+            Topology::Mesh => true,
+            Topology::Ring => [1, self.nodes().count() - 1].contains(&a.abs_diff(b)),
+        })
     }
 
     pub(crate) fn unprepared(&self) -> impl Iterator<Item = &NodeName> {

@@ -1,7 +1,7 @@
 //! Job files, verdicts and recovery plans, as a pure state machine.
 //!
 //! [`Cluster`] is handed the time and what was observed. It answers with a [`Commit`], and its
-//! [`Launch`] orders follow a decision only once the store has taken it.
+//! [`Orders`] follow a decision only once the store has taken it.
 //! Invariant: no clock, file, socket, task or generated type in here.
 
 mod cluster;
@@ -10,6 +10,7 @@ mod incident;
 mod jitter;
 mod job;
 mod lifecycle;
+mod members;
 mod nodes;
 mod orders;
 mod placement;
@@ -19,11 +20,14 @@ pub mod spec;
 mod status;
 mod time;
 mod verdict;
+mod vigil;
 
-pub use cluster::{Cluster, Commit, Input, Ledger, Refusal, Submitted};
+pub use cluster::{Cluster, Command, Commit, Input, Ledger, Refusal, Submitted};
 pub use ids::{Epoch, NodeName, Part, Rank, RunId, Slot};
 pub use incident::{Culprit, Incident, Kind};
 pub use job::{Job, Origin, Outcome, Owner, Phase};
-pub use orders::{Launch, Ring, Route};
+pub use members::Member;
+pub use orders::{Launch, Orders, Ring, Route};
+pub use vigil::{PeerSigns, RankSigns, Vigil};
 pub use status::{JobState, JobStatus, NodeState, NodeStatus, RankStatus};
 pub use time::{Now, Short, WallTime};

@@ -1,18 +1,23 @@
-//! What is known of each node: its last report, and when that came. None of it is stored.
+//! What is known of each node: its last report and when that came, and its standing as a member.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::job::Seat;
+use crate::members::Members;
 use crate::signal::{Process, Report};
 use crate::{Culprit, NodeName, Rank, Slot};
 
 /// A report older than this no longer says how things are.
 pub(crate) const FRESH: Duration = Duration::from_millis(750);
 
+/// Things that fall silent together are noticed up to this far apart.
+pub(crate) const TOGETHER: Duration = Duration::from_millis(250);
+
 #[derive(Debug, Default)]
 pub(crate) struct Nodes {
     heard: BTreeMap<NodeName, Heard>,
+    pub members: Members,
 }
 
 #[derive(Debug)]
@@ -21,12 +26,39 @@ struct Heard {
     at: Duration,
 }
 
+/// A way on the ring's network that carries nothing, between two nodes that live.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cut<'a> {
+    pub from: &'a NodeName,
+    pub to: &'a NodeName,
+    pub age: Duration,
+}
+
+/// Two nodes, in the order of their names.
+pub(crate) type Pair = (NodeName, NodeName);
+
+pub(crate) fn pair(a: &NodeName, b: &NodeName) -> Pair {
+    (a.min(b).clone(), a.max(b).clone())
+}
+
 impl Nodes {
+    pub fn new(members: Members) -> Self {
+        Self { heard: BTreeMap::new(), members }
+    }
+
     /// Takes a report, and says whether it holds news that should not wait for the next tick.
     pub fn hear(&mut self, now: Duration, report: Report) -> bool {
         let is_news = self.report(&report.name).is_none_or(|last| differ(last, &report));
+        if is_news {
+            self.members.enrol(&report);
+        }
         self.heard.insert(report.name.clone(), Heard { report, at: now });
         is_news
+    }
+
+    pub fn forget(&mut self, node: &NodeName) {
+        self.heard.remove(node);
+        self.members.remove(node);
     }
 
     pub fn report(&self, node: &NodeName) -> Option<&Report> {
@@ -46,6 +78,50 @@ impl Nodes {
         self.heard.get(node).is_some_and(|heard| now - heard.at < FRESH)
     }
 
+    /// The nodes that listen for `node` on the ring's network and are heard themselves, each with
+    /// how long ago it last heard `node`, if ever.
+    pub fn witnesses(&self, now: Duration, node: &NodeName) -> Vec<(&NodeName, Option<Duration>)> {
+        let fresh = self.heard.iter().filter(|(_, heard)| now - heard.at < FRESH);
+        let accounts = fresh.filter_map(|(witness, heard)| {
+            let peer = heard.report.peers.get(node)?;
+            Some((witness, peer.was_heard.then_some(peer.silence + (now - heard.at))))
+        });
+        accounts.collect()
+    }
+
+    /// A node that has heard `node` within `age`.
+    pub fn witness(&self, now: Duration, node: &NodeName, age: Duration) -> Option<&NodeName> {
+        let mut witnesses = self.witnesses(now, node).into_iter();
+        witnesses.find(|(_, silence)| silence.is_some_and(|it| it < age)).map(|(name, _)| name)
+    }
+
+    /// The ways that have been cut for about `timeout` or longer.
+    pub fn cuts(&self, now: Duration, timeout: Duration) -> Vec<Cut<'_>> {
+        let lives = |node| {
+            self.silence(now, node) < FRESH.min(timeout / 2)
+                || self.witness(now, node, timeout / 2).is_some()
+        };
+        let mut cuts = Vec::new();
+        for listener in self.reports().filter(|report| self.is_fresh(now, &report.name)) {
+            for (from, peer) in &listener.peers {
+                if peer.silence + TOGETHER < timeout {
+                    continue;
+                }
+                // A sender that was paused, or has only just been told of this peer, is no cut.
+                let sender = self.report(from).and_then(|it| it.peers.get(&listener.name));
+                let age = peer.silence.min(sender.map_or(Duration::ZERO, |it| it.hailed_for));
+                if age + TOGETHER >= timeout && lives(from) {
+                    cuts.push(Cut { from, to: &listener.name, age });
+                }
+            }
+        }
+        cuts
+    }
+
+    pub fn cut_pairs(&self, now: Duration, timeout: Duration) -> BTreeSet<Pair> {
+        self.cuts(now, timeout).iter().map(|cut| pair(cut.from, cut.to)).collect()
+    }
+
     pub fn process(&self, node: &NodeName, slot: Slot) -> Option<&Process> {
         self.report(node)?.processes.get(&slot)
     }
@@ -58,7 +134,7 @@ impl Nodes {
     }
 
     pub fn culprit(&self, node: &NodeName, rank: Option<Rank>, pid: Option<u32>) -> Culprit {
-        let host = self.report(node).map_or(&node.0, |report| &report.host).clone();
+        let host = self.members.get(node).map_or(&node.0, |member| &member.host).clone();
         Culprit { rank, node: node.clone(), host, pid }
     }
 }
@@ -69,6 +145,7 @@ fn differ(old: &Report, new: &Report) -> bool {
         old_slot == new_slot && old.is_alive() == new.is_alive() && old.sdk == new.sdk
     };
     old.incarnation != new.incarnation
+        || old.owners != new.owners
         || old.processes.len() != new.processes.len()
         || !old.processes.iter().zip(&new.processes).all(same)
 }

@@ -6,19 +6,49 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, NodeName, Rank, Slot, WallTime};
+use crate::{Epoch, NodeName, Rank, RunId, Slot, WallTime};
 
 /// All that a node knows, sent on every change and as its heartbeat.
 #[derive(Clone, Debug, Default)]
 pub struct Report {
     pub name: NodeName,
+    /// The same for all nodes of one home.
+    pub machine: String,
     pub host: String,
     pub pid: u32,
     /// Differs each time the daemon starts.
     pub incarnation: u64,
+    /// On the ring's network.
     pub address: String,
+    pub probe_port: u16,
     pub free_ports: Vec<u16>,
+    pub gpus: Vec<String>,
+    /// It only stands in for nodes that a job has lost.
+    pub is_spare: bool,
     pub processes: BTreeMap<Slot, Process>,
+    pub peers: BTreeMap<NodeName, Peer>,
+    /// For each foreground command that it was told to watch, whether that lives.
+    pub owners: BTreeMap<RunId, bool>,
+    /// A process that has outlived SIGKILL for long.
+    pub unkillable: Option<u32>,
+}
+
+/// What the probes between a node and one other show.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Peer {
+    /// Since it was last heard, or since the node began to listen.
+    pub silence: Duration,
+    pub was_heard: bool,
+    /// How long the node has been sending to it without a pause.
+    pub hailed_for: Duration,
+}
+
+/// Why a node that had no controller ended a run's ranks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Abandonment {
+    pub reason: String,
+    pub lost: Option<NodeName>,
+    pub frozen: Option<Rank>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -33,6 +63,7 @@ pub struct Process {
     pub step: Option<u64>,
     pub counters: Vec<Counters>,
     pub sdk: Option<Sdk>,
+    pub abandoned: Option<Abandonment>,
 }
 
 impl Process {
@@ -107,6 +138,8 @@ pub struct Counters {
     pub latest: Option<String>,
     /// Since either count last moved.
     pub age: Duration,
+    /// Since `finished` last did.
+    pub finished_age: Duration,
 }
 
 impl Counters {

@@ -1,13 +1,14 @@
 //! Jobs and nodes as an operator sees them.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::nodes::FRESH;
+use crate::nodes::{FRESH, Nodes};
 use crate::signal::Checkpoint;
 use crate::verdict::Scene;
-use crate::{Epoch, NodeName, Outcome, Part, Phase, Rank, RunId};
+use crate::{Epoch, Member, NodeName, Outcome, Part, Phase, Rank, RunId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JobStatus {
@@ -18,6 +19,8 @@ pub struct JobStatus {
     pub reason: Option<String>,
     /// Its processes are being ended, after which its state is final.
     pub is_ending: bool,
+    /// For how much longer its verdicts are suspended.
+    pub held_for: Option<Duration>,
     pub epoch: Epoch,
     pub url: Option<String>,
     pub gateway_pid: Option<u32>,
@@ -51,14 +54,25 @@ pub struct NodeStatus {
     pub name: NodeName,
     pub host: String,
     pub pid: u32,
+    pub address: String,
     pub state: NodeState,
+    /// Why it is in quarantine.
+    pub reason: Option<String>,
+    pub gpus: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeState {
     Ready,
-    Silent,
+    Spare,
+    /// Drained, with ranks still on it.
+    Draining,
+    Drained,
+    Quarantined,
+    /// Only its peers hear it.
+    Unreachable,
+    Lost,
 }
 
 impl fmt::Display for JobState {
@@ -73,8 +87,30 @@ impl fmt::Display for NodeState {
     }
 }
 
+impl Nodes {
+    pub(crate) fn status(&self, now: Duration, member: &Member) -> NodeStatus {
+        /// What counts as heard where no job's timeout says.
+        const HEARD_WITHIN: Duration = Duration::from_secs(2);
+        let Member { name, host, pid, address, is_drained, quarantine, .. } = member.clone();
+        let report = self.report(&name);
+        let unkillable = report.and_then(|report| report.unkillable);
+        let reason = unkillable.map(|pid| format!("even SIGKILL does not end pid {pid}")).or(quarantine);
+        let state = match report.filter(|_| self.silence(now, &name) < HEARD_WITHIN) {
+            None if self.witness(now, &name, HEARD_WITHIN / 2).is_some() => NodeState::Unreachable,
+            None => NodeState::Lost,
+            Some(it) if is_drained && it.processes.values().any(|it| it.is_alive()) => NodeState::Draining,
+            Some(_) if is_drained => NodeState::Drained,
+            Some(_) if reason.is_some() => NodeState::Quarantined,
+            Some(report) if report.is_spare => NodeState::Spare,
+            Some(_) => NodeState::Ready,
+        };
+        let gpus = report.map(|report| report.gpus.clone()).unwrap_or_default();
+        NodeStatus { name, host, pid, address, state, reason, gpus }
+    }
+}
+
 impl Scene<'_> {
-    pub(crate) fn status(&self) -> JobStatus {
+    pub(crate) fn status(&self, held_for: Option<Duration>) -> JobStatus {
         let job = self.job;
         let live = |part, seat: &crate::job::Seat| {
             self.nodes.process(&seat.node, job.slot(part, seat)).filter(|it| it.is_alive())
@@ -91,6 +127,7 @@ impl Scene<'_> {
             state,
             reason,
             is_ending: matches!(job.phase, Phase::Ending(_)),
+            held_for,
             epoch: job.epoch,
             url: job.url.clone().filter(|_| !job.has_ended()),
             gateway_pid: job.gateway.as_ref().and_then(|seat| live(Part::Gateway, seat)?.pid),
@@ -117,7 +154,7 @@ impl Scene<'_> {
             (Phase::Waiting(_), _) if self.job.epoch == Epoch(0) && self.now < FRESH => {
                 (under_way, None)
             }
-            (Phase::Waiting(why), _) => (JobState::Waiting, Some(why.clone())),
+            (Phase::Waiting(why) | Phase::Vacating(why), _) => (JobState::Waiting, Some(why.clone())),
             (_, Some(why)) => (JobState::Waiting, Some(why)),
             (Phase::Running, None) => (JobState::Running, None),
             (_, None) => (under_way, None),

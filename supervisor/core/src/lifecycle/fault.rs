@@ -1,12 +1,13 @@
 //! Answers a verdict with the cheapest recovery that can work, and keeps its record true.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Turn;
 use crate::recovery::Attempt;
 use crate::signal::{Ending, Exit};
 use crate::verdict::{Verdict, blame_exits, name_ranks};
-use crate::{Culprit, Epoch, Kind, Outcome, Phase, Rank, Short, Slot};
+use crate::{Culprit, Epoch, Kind, NodeName, Outcome, Phase, Rank, Short, Slot};
 
 /// We act on the first death at once. Others of the same epoch may change the blame for this long.
 const GATHER: Duration = Duration::from_millis(500);
@@ -32,6 +33,7 @@ impl Turn<'_> {
 
         let (attempt, recurs, kind) = (self.attempt(verdict.age), verdict.recurs, verdict.kind);
         let culprits: Vec<Rank> = verdict.culprits.iter().filter_map(|it| it.rank).collect();
+        let blamed: BTreeSet<_> = verdict.culprits.iter().map(|it| it.node.clone()).collect();
         self.watch.gathering = (kind == Kind::RankExited).then(|| self.start_gathering());
         let incident = self.docket.draft(self.job, verdict, self.now.wall);
         self.watch.detected.insert(incident.id, self.now.steady);
@@ -48,11 +50,32 @@ impl Turn<'_> {
                 _ => format!("{budget} restarts in a row made no progress (`restart.budget`)"),
             });
         };
+        let is_repeated = self.job.streak.restarts() > 1;
+        self.remember(kind, blamed, is_repeated);
         // With nobody to blame, re-forming gets one try before every rank is restarted.
-        let in_place =
-            self.job.cooperative && (!culprits.is_empty() || self.job.streak.restarts() == 1);
-        self.replan(|rank| in_place && !culprits.contains(&rank), backoff);
+        let in_place = self.job.cooperative && !(culprits.is_empty() && is_repeated);
+        // The ranks at the ends of a dead link are as good as any.
+        let is_sound = |rank| kind == Kind::LinkDown || !culprits.contains(&rank);
+        self.replan(|rank| in_place && is_sound(rank), backoff);
         self.note_action(self.describe_plan());
+    }
+
+    /// Notes what later placements should avoid.
+    fn remember(&mut self, kind: Kind, mut blamed: BTreeSet<NodeName>, is_repeated: bool) {
+        const CUTS_WATCHED: usize = 16;
+        let now = self.now.steady;
+        if kind == Kind::LinkDown {
+            let cuts = self.nodes.cut_pairs(now, self.job.spec.timeouts.silent);
+            self.job.cuts.retain(|old| !cuts.contains(old));
+            self.job.cuts.splice(..0, cuts);
+            self.job.cuts.truncate(CUTS_WATCHED);
+        }
+        // One dead rank says nothing of its node, unless the job cannot get going there.
+        if (is_repeated || matches!(kind, Kind::NodeLost | Kind::LinkDown))
+            && let (Some(node), None) = (blamed.pop_first(), blamed.first())
+        {
+            self.nodes.members.strike(now, &node, kind);
+        }
     }
 
     fn attempt(&self, fault_age: Duration) -> Attempt {
@@ -77,11 +100,15 @@ impl Turn<'_> {
             .filter(|(_, seat)| seat.launch > faulted.0)
             .map(|(rank, _)| rank)
             .collect();
-        let action = match replaced.len() {
+        let mut action = match replaced.len() {
             all if all == self.job.plan.seats.len() => "restart every rank".into(),
             0 => "re-form the ring".into(),
             _ => format!("replace {} and re-form the ring", name_ranks(replaced)),
         };
+        let nodes: Vec<_> = self.job.nodes().map(|node| node.0.as_str()).collect();
+        if (2..=16).contains(&self.job.largest) {
+            action += &format!(", on {}", nodes.join(" "));
+        }
         match &self.job.phase {
             Phase::Waiting(reason) => format!("wait: {reason}"),
             Phase::BackingOff(wait) => format!("{action} in {}", Short(*wait)),

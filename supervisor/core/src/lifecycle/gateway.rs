@@ -21,16 +21,16 @@ impl Turn<'_> {
         }
         let head = self.job.nodes().next().cloned();
         let Some(seat) = self.job.gateway.clone() else { return self.seat_gateway(head) };
-        let silent = self.job.spec.timeouts.silent;
-        if self.nodes.silence(self.now.steady, &seat.node) >= silent {
-            return self.seat_gateway(head.filter(|head| *head != seat.node));
+        if head.as_ref().is_some_and(|head| *head != seat.node) {
+            return self.seat_gateway(head);
         }
 
+        let silent = self.job.spec.timeouts.silent;
         let slot = self.job.slot(Part::Gateway, &seat);
         let is_due = match self.nodes.process(&seat.node, slot) {
             None => self.nodes.has_forgotten(&seat, slot),
             Some(process) => match &process.exit {
-                None => process.silence() >= silent,
+                None => process.silence() >= silent && self.job.hold.is_none(),
                 Some(exit) if self.job.url.is_none() && matches!(exit.how, Ending::Code(1..)) => {
                     let culprit = self.nodes.culprit(&seat.node, None, process.pid);
                     return self.recover(not_started("the gateway on ", culprit, exit));
@@ -47,7 +47,7 @@ impl Turn<'_> {
         if let Some(report) = node.and_then(|node| self.nodes.report(&node)) {
             let launch = self.job.gateway.as_ref().map_or(1, |seat| seat.launch + 1);
             let (node, incarnation) = (report.name.clone(), report.incarnation);
-            self.job.gateway = Some(Seat { node, incarnation, launch });
+            self.job.gateway = Some(Seat { node, incarnation, launch, gpus: Vec::new() });
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod fault;
 mod gateway;
+mod moves;
+mod record;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,10 +13,9 @@ use crate::incident::Docket;
 use crate::jitter::Episodes;
 use crate::job::Plan;
 use crate::nodes::Nodes;
-use crate::placement::Placer;
 use crate::signal::{self, Ending, Process};
 use crate::verdict::Scene;
-use crate::{Epoch, Job, Now, Outcome, Phase, Rank, RunId};
+use crate::{Epoch, Incident, Job, NodeName, Now, Outcome, Phase, RunId};
 
 /// A rank that has lived this long without turning to the SDK is taken for an unmodified program,
 /// of which we can only know that it runs.
@@ -28,13 +29,25 @@ pub(crate) struct Watch {
     /// Waits count from here: the phase's start, or the end of an excuse.
     timers_began: Duration,
     broken_since: Option<Duration>,
+    held_since: Duration,
+    could_grow_since: Option<Duration>,
     episodes: Episodes,
+    /// The incident of each node that is unreachable, and when it was detected.
+    unreachable: BTreeMap<NodeName, (Incident, Duration)>,
     gathering: Option<fault::Gathering>,
     /// When each open incident was detected, by id.
     detected: BTreeMap<u64, Duration>,
 }
 
 impl Watch {
+    pub fn new(now: Duration) -> Self {
+        Self { phase_began: now, timers_began: now, held_since: now, ..Self::default() }
+    }
+
+    pub fn hold_left(&self, job: &Job, now: Duration) -> Option<Duration> {
+        job.hold?.checked_sub(now - self.held_since).filter(|left| !left.is_zero())
+    }
+
     pub fn scene<'a>(&self, job: &'a Job, nodes: &'a Nodes, now: Duration) -> Scene<'a> {
         let broken_for = self.broken_since.map(|since| now - since);
         Scene { job, nodes, now, watched: now - self.timers_began, broken_for }
@@ -47,7 +60,7 @@ pub(crate) struct Turn<'a> {
     pub job: &'a mut Job,
     pub watch: &'a mut Watch,
     pub docket: &'a mut Docket,
-    pub nodes: &'a Nodes,
+    pub nodes: &'a mut Nodes,
     pub other_jobs: &'a BTreeMap<RunId, Job>,
 }
 
@@ -57,23 +70,20 @@ impl Turn<'_> {
         match self.job.phase.clone() {
             Phase::Ended(_) => {}
             Phase::Ending(outcome) => self.finish(outcome),
-            Phase::Waiting(_) => {
-                self.replan(|_| false, Duration::ZERO);
-            }
-            _ => {
-                self.keep_time();
-                match self.scene().judge() {
-                    Some(verdict) => self.recover(verdict),
-                    None => {
-                        self.record_jitter();
-                        self.advance();
-                    }
-                }
-            }
+            Phase::Waiting(_) => self.await_nodes(),
+            Phase::Vacating(_) => self.await_vacancy(),
+            _ if self.awaits_first_word() => {}
+            _ => self.supervise(),
         }
         if !self.job.is_over() {
             self.tend_gateway();
         }
+    }
+
+    /// Zero ends a hold.
+    pub fn hold(&mut self, duration: Duration) {
+        self.job.hold = Some(duration).filter(|duration| !duration.is_zero());
+        self.watch.held_since = self.now.steady;
     }
 
     pub fn end(&mut self, outcome: Outcome) {
@@ -97,60 +107,47 @@ impl Turn<'_> {
         self.now.steady - self.watch.phase_began
     }
 
+    /// A new controller judges nothing until it has heard all concerned, or waited long enough.
+    fn awaits_first_word(&self) -> bool {
+        let (job, now) = (&self.job, self.now.steady);
+        let is_unheard = |node| self.nodes.report(node).is_none();
+        let owner_is_unchecked = || {
+            let mut hosts = self.nodes.reports().filter(|it| it.machine == job.origin.machine);
+            job.origin.owner.is_some() && !hosts.any(|report| report.owners.contains_key(&job.run))
+        };
+        now < job.spec.timeouts.silent && (job.nodes().any(is_unheard) || owner_is_unchecked())
+    }
+
+    fn supervise(&mut self) {
+        self.keep_time();
+        if self.job.hold.is_some() {
+            return self.advance();
+        }
+        if let Some(verdict) = self.scene().judge() {
+            return self.recover(verdict);
+        }
+        self.record_jitter();
+        self.record_unreachable();
+        self.advance();
+        if !self.job.is_over() {
+            self.consider_moving();
+        }
+    }
+
     fn keep_time(&mut self) {
+        if self.watch.hold_left(self.job, self.now.steady).is_none() {
+            self.job.hold = None;
+        }
         let scene = self.scene();
         let is_broken =
             scene.known().any(|it| scene.sdk(it).is_some_and(|it| it.breakage.is_some()));
-        let is_excused = scene.waiting_for().is_some();
+        let is_excused = scene.waiting_for().is_some() || self.job.hold.is_some();
         if is_broken {
             self.watch.broken_since.get_or_insert(self.now.steady);
         }
         if is_excused {
             self.watch.timers_began = self.now.steady;
         }
-    }
-
-    fn record_jitter(&mut self) {
-        let scene = self.watch.scene(self.job, self.nodes, self.now.steady);
-        for verdict in self.watch.episodes.follow(&scene) {
-            let mut incident = self.docket.draft(self.job, verdict, self.now.wall);
-            incident.action = "none: it cleared in time".into();
-            incident.recovered_at = Some(self.now.wall);
-            incident.recovered_after = Some(Duration::ZERO);
-            self.docket.file(incident);
-        }
-    }
-
-    /// Begins the next epoch, or waits, without ranks, until there can be one.
-    fn replan(&mut self, survives: impl Fn(Rank) -> bool, backoff: Duration) {
-        let placer =
-            Placer { nodes: self.nodes, other_jobs: self.other_jobs, now: self.now.steady };
-        let planned = placer.plan(self.job, survives);
-        if let (Err(reason), Phase::Waiting(old_reason)) = (&planned, &mut self.job.phase) {
-            return old_reason.clone_from(reason);
-        }
-        self.job.checkpoint = self.scene().newest_checkpoint();
-        self.job.epoch = Epoch(self.job.epoch.0 + 1);
-        self.watch.broken_since = None;
-        self.watch.episodes = Episodes::default();
-        match planned {
-            Ok(plan) => {
-                self.job.plan = plan;
-                self.enter(if backoff.is_zero() {
-                    self.first_phase()
-                } else {
-                    Phase::BackingOff(backoff)
-                });
-            }
-            Err(reason) => {
-                self.job.plan = Plan::default();
-                self.enter(Phase::Waiting(reason));
-            }
-        }
-    }
-
-    fn first_phase(&self) -> Phase {
-        if self.job.unprepared().next().is_some() { Phase::Preparing } else { Phase::Launching }
     }
 
     fn advance(&mut self) {
@@ -209,11 +206,9 @@ impl Turn<'_> {
     }
 
     fn close_incidents(&mut self) {
-        for mut incident in std::mem::take(&mut self.job.open) {
+        for incident in std::mem::take(&mut self.job.open) {
             let detected = self.watch.detected.remove(&incident.id);
-            incident.recovered_at = Some(self.now.wall);
-            incident.recovered_after = detected.map(|at| self.now.steady - at);
-            self.docket.file(incident);
+            self.docket.close(incident, self.now.wall, detected.map(|at| self.now.steady - at));
         }
     }
 

@@ -10,18 +10,20 @@ use toml::de::DeTable;
 
 use super::error::{SpecError, suggest};
 use super::table::{Source, Table, Value};
-use super::{Engine, Intent, JobSpec, Serve, Template, Timeouts, file_name};
+use super::{Engine, Intent, JobSpec, Serve, Template, Timeouts, Topology, file_name};
 
 pub const LARGEST_FILE: usize = 256 << 10;
 const MOST_NODES: u32 = 1024;
 const MOST_RANKS_PER_NODE: u32 = 64;
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 14] = [
     "name",
     "command",
     "prepare",
     "nodes",
     "ranks_per_node",
+    "gpus_per_rank",
+    "topology",
     "intent",
     "vars",
     "env",
@@ -120,6 +122,7 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
     let name = root.read("name", name)?.unwrap_or_else(|| default_name(path));
     let serve = serve(&root.table("serve")?.only(&["listen", "engine", "auth"])?)?;
     let intents = [("inference", Intent::Inference), ("training", Intent::Training)];
+    let topologies = [("mesh", Topology::Mesh), ("ring", Topology::Ring)];
     let usual_intent = if serve.is_some() { Intent::Inference } else { Intent::Training };
     let restart = root.table("restart")?.only(&["budget"])?;
     let store = match root.table("checkpoint")?.only(&["store"])?.read("store", store)? {
@@ -136,6 +139,8 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
         ranks_per_node: root
             .read("ranks_per_node", |it| it.count(1..=MOST_RANKS_PER_NODE))?
             .unwrap_or(1),
+        gpus_per_rank: root.read("gpus_per_rank", |it| it.count(0..=64))?.unwrap_or(0),
+        topology: root.read("topology", |it| it.one_of(&topologies))?.unwrap_or(Topology::Mesh),
         intent: root.read("intent", |it| it.one_of(&intents))?.unwrap_or(usual_intent),
         env: env(&root.table("env")?)?,
         timeouts: timeouts(root.table("timeouts")?)?,

@@ -26,6 +26,9 @@ pub struct JobSpec {
     /// The numbers of nodes that it can run on, ascending.
     pub nodes: Vec<u32>,
     pub ranks_per_node: u32,
+    /// 0 leaves GPUs to the program, and reserves none.
+    pub gpus_per_rank: u32,
+    pub topology: Topology,
     pub intent: Intent,
     pub env: BTreeMap<String, Template>,
     pub timeouts: Timeouts,
@@ -33,6 +36,15 @@ pub struct JobSpec {
     /// An absolute path or a URL.
     pub checkpoint_store: String,
     pub serve: Option<Serve>,
+}
+
+/// Which of a job's nodes talk to each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Topology {
+    Mesh,
+    /// Only neighbours, so the nodes can be reordered around a dead link.
+    Ring,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,10 +75,6 @@ pub struct Serve {
 pub enum Engine {
     /// Speaks our own engine protocol.
     Ringkeeper,
-}
-
-pub(crate) fn host_and_port(host: &str, port: u16) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 /// A file name for any text: readable, and different for different texts.

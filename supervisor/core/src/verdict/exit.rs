@@ -10,7 +10,7 @@ pub(super) fn exited(scene: &Scene) -> Option<Verdict> {
     let exits: Vec<_> = scene
         .known()
         .filter_map(|seen| {
-            let exit = seen.process.exit.as_ref()?;
+            let exit = seen.process.exit.as_ref().filter(|_| seen.process.abandoned.is_none())?;
             (exit.how != Ending::SUCCESS || exit.ordered || is_needed(scene, seen))
                 .then(|| (scene.culprit(seen), exit))
         })

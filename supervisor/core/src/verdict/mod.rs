@@ -4,22 +4,26 @@
 
 mod collective;
 mod exit;
+mod link;
 mod mismatch;
 mod node;
 mod silence;
 mod start;
 
+use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::time::Duration;
 
 pub(crate) use collective::laggards;
 pub(crate) use exit::blame_exits;
+pub(crate) use node::unreachable;
 pub(crate) use silence::describe_silence;
 pub(crate) use start::not_started;
 
 use crate::job::Seat;
 use crate::nodes::Nodes;
 use crate::signal::{Process, Sdk};
-use crate::{Culprit, Job, Kind, Part, Rank, Slot};
+use crate::{Culprit, Job, Kind, NodeName, Part, Rank, Slot};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Verdict {
@@ -38,9 +42,18 @@ impl Verdict {
     }
 
     /// Names a culprit, and what it did.
-    pub fn blame(&mut self, culprit: Culprit, deed: impl std::fmt::Display) {
+    pub fn blame(&mut self, culprit: Culprit, deed: impl Display) {
         self.evidence.push(format!("{culprit} {deed}"));
         self.culprits.push(culprit);
+    }
+
+    /// Names a node, and with it each of the job's ranks there.
+    fn blame_node(&mut self, scene: &Scene, node: &NodeName, deed: impl Display) {
+        self.evidence.push(format!("{} {deed}", scene.nodes.culprit(node, None, None)));
+        for (rank, seat) in scene.job.seats().filter(|(_, seat)| seat.node == *node) {
+            let process = scene.nodes.process(node, scene.job.slot(Part::Rank(rank), seat));
+            self.culprits.push(scene.nodes.culprit(node, Some(rank), process.and_then(|it| it.pid)));
+        }
     }
 
     fn if_anyone_is_blamed(self) -> Option<Self> {
@@ -76,6 +89,8 @@ impl<'a> Scene<'a> {
             node::forgotten,
             silence::frozen,
             node::lost,
+            link::down,
+            node::abandoned,
             mismatch::incompatible,
             mismatch::diverged,
             collective::stuck,
@@ -83,7 +98,13 @@ impl<'a> Scene<'a> {
             collective::stalled,
             start::timed_out,
         ];
-        judges.iter().find_map(|judge| judge(self))
+        let mut verdict = judges.iter().find_map(|judge| judge(self))?;
+        let accounts = self.known().filter_map(|seen| {
+            let (node, reason) = (&seen.seat.node, &seen.process.abandoned.as_ref()?.reason);
+            Some(format!("with no controller, node {node} ended its ranks: {reason}"))
+        });
+        verdict.evidence.extend(accounts.collect::<BTreeSet<_>>());
+        Some(verdict)
     }
 
     /// The ranks as last reported, however long ago.

@@ -3,14 +3,12 @@
 use std::time::Duration;
 
 use super::{Scene, Verdict};
+use crate::nodes::TOGETHER;
 use crate::signal::Process;
 use crate::{Kind, Short};
 
 /// A shorter silence is the ordinary gap between heartbeats on a busy machine.
 pub(super) const NOTICEABLE: Duration = Duration::from_millis(500);
-
-/// Ranks that fall silent together are noticed up to this far apart.
-const TOGETHER: Duration = Duration::from_millis(250);
 
 pub(super) fn frozen(scene: &Scene) -> Option<Verdict> {
     silent_for(scene, scene.job.spec.timeouts.silent)

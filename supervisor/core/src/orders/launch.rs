@@ -1,4 +1,4 @@
-//! What should be true on a node. Orders follow from stored jobs, so repeating them is harmless.
+//! The processes that a job wants on a node, each with its command and environment.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::job::Seat;
 use crate::nodes::Nodes;
 use crate::signal::{Offer, Report};
-use crate::spec::{Placeholder, Template, file_name, host_and_port};
+use crate::spec::{Placeholder, Template, file_name};
 use crate::{Epoch, Job, Outcome, Owner, Part, Phase, Rank, Slot};
 
 /// One process that should run. A node ends whatever it has no order for.
@@ -21,6 +21,8 @@ pub struct Launch {
     /// For the gateway, only the address to listen at.
     pub command: Vec<String>,
     pub folder: String,
+    /// The environment to start from. On a machine other than the submitter's, the node's own.
+    pub inherited: Option<BTreeMap<String, String>>,
     pub env: BTreeMap<String, String>,
     pub owner: Option<Owner>,
     pub ring: Option<Ring>,
@@ -37,22 +39,9 @@ pub struct Ring {
     pub secret: [u8; 32],
 }
 
-/// Where a gateway finds its engine.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Route {
-    pub epoch: Epoch,
-    pub engine: Option<String>,
-}
-
-pub(crate) fn route(job: &Job) -> Route {
-    let is_up = matches!(job.phase, Phase::AwaitingEngine | Phase::Running);
-    let engine = is_up.then(|| host_and_port(&job.plan.head_address, job.plan.engine_port));
-    Route { epoch: job.epoch, engine }
-}
-
 /// The orders for one job on one node. They start only what `stored` wants, but already end what
 /// `draft`, which the store may be unable to take, has given up on.
-pub(crate) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) -> Vec<Launch> {
+pub(super) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) -> Vec<Launch> {
     let is_here = |seat: &Seat, slot| seat.node == node.name && !nodes.has_forgotten(seat, slot);
     let may_launch = !matches!(stored.phase, Phase::BackingOff(_) | Phase::Preparing);
     let writer = Writer { job: stored, node };
@@ -73,6 +62,9 @@ pub(crate) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) 
         if is_here(seat, slot) && (may_launch || is_survivor) && !is_condemned {
             launches.push(writer.rank(slot, rank));
         }
+    }
+    if let Phase::Vacating(_) = stored.phase {
+        launches.iter_mut().for_each(|launch| launch.stop_within = Some(stored.spec.timeouts.stop));
     }
     if let Some(seat) = &stored.gateway
         && let slot = stored.slot(Part::Gateway, seat)
@@ -108,8 +100,9 @@ impl Writer<'_> {
             stop_within: None,
             command: Vec::new(),
             folder: spec.folder.clone(),
-            env: origin.env.clone(),
-            owner: origin.owner.clone(),
+            inherited: (origin.machine == self.node.machine).then(|| origin.env.clone()),
+            env: BTreeMap::new(),
+            owner: origin.owner.clone().filter(|_| origin.machine == self.node.machine),
             ring: None,
             ports: vec![plan.head_port, plan.engine_port],
         }
@@ -151,6 +144,10 @@ impl Writer<'_> {
         for (name, value) in identity.into_iter().filter(|(name, _)| !spec.env.contains_key(*name))
         {
             launch.env.insert(name.into(), value);
+        }
+        if spec.gpus_per_rank > 0 {
+            let gpus = plan.seats[rank.0 as usize].gpus.join(",");
+            launch.env.insert("CUDA_VISIBLE_DEVICES".into(), gpus);
         }
         launch.ring =
             Some(Ring { epoch: *epoch, roster: plan.roster.clone(), secret: origin.secret });

@@ -1,0 +1,105 @@
+//! Begins epochs: after a fault, after a wait, or to move a healthy job to better nodes.
+
+use std::time::Duration;
+
+use super::Turn;
+use crate::jitter::Episodes;
+use crate::job::Plan;
+use crate::placement::Placer;
+use crate::{Epoch, NodeName, Phase, Rank};
+
+/// Nodes that are started together attach within this time, so a job holds out for them all.
+const MUSTER: Duration = Duration::from_secs(2);
+/// Growing costs a restart, so room for it must have lasted this long.
+const GROW_AFTER: Duration = Duration::from_secs(5);
+
+impl Turn<'_> {
+    /// Begins the next epoch: with ranks, or waiting, without any, until there can be one.
+    pub(super) fn replan(&mut self, survives: impl Fn(Rank) -> bool, backoff: Duration) {
+        let placer = self.placer();
+        let planned = placer.choose().and_then(|choice| placer.plan(choice, survives));
+        self.begin(planned, backoff);
+    }
+
+    pub(super) fn await_nodes(&mut self) {
+        let placer = self.placer();
+        let planned = placer.choose().and_then(|choice| {
+            if choice.size() < self.most_nodes() && self.in_phase() < MUSTER {
+                return Err("more nodes may be about to attach".into());
+            }
+            placer.plan(choice, |_| false)
+        });
+        match planned {
+            Ok(plan) => self.begin(Ok(plan), Duration::ZERO),
+            Err(reason) => self.job.phase = Phase::Waiting(reason),
+        }
+    }
+
+    /// Leaves a node that is drained or in quarantine, or grows, if there is somewhere to go.
+    pub(super) fn consider_moving(&mut self) {
+        let size = self.job.nodes().count();
+        let must_leave = self.job.nodes().find(|node| self.is_shunned(node));
+        let may_grow = size < self.most_nodes() && self.job.phase == Phase::Running;
+        let choice = (must_leave.is_some() || may_grow).then(|| self.placer().choose().ok());
+        let better = choice.flatten().filter(|it| it.is_sound()).map(|it| it.size());
+        let Some(new_size) = better.filter(|new| must_leave.is_some() || *new > size) else {
+            self.watch.could_grow_since = None;
+            return;
+        };
+
+        let reason = match must_leave {
+            Some(node) => format!("it is moving off node {node}"),
+            None if self.now.steady - *self.watch.could_grow_since.get_or_insert(self.now.steady) < GROW_AFTER => return,
+            None => format!("it is growing to {new_size} nodes"),
+        };
+        if self.job.cooperative && new_size == size {
+            self.replan(|_| true, Duration::ZERO);
+        } else {
+            self.enter(Phase::Vacating(reason));
+        }
+    }
+
+    pub(super) fn await_vacancy(&mut self) {
+        let is_vacant = self.scene().fresh().all(|seen| !seen.process.is_alive());
+        if is_vacant || self.in_phase() > self.job.spec.timeouts.stop {
+            self.replan(|_| false, Duration::ZERO);
+        }
+    }
+
+    pub(super) fn first_phase(&self) -> Phase {
+        if self.job.unprepared().next().is_some() { Phase::Preparing } else { Phase::Launching }
+    }
+
+    fn begin(&mut self, planned: Result<Plan, String>, backoff: Duration) {
+        self.job.checkpoint = self.scene().newest_checkpoint();
+        self.job.epoch = Epoch(self.job.epoch.0 + 1);
+        self.watch.broken_since = None;
+        self.watch.could_grow_since = None;
+        self.watch.episodes = Episodes::default();
+        match planned {
+            Ok(plan) => {
+                self.job.plan = plan;
+                self.job.homes = self.job.nodes().cloned().collect();
+                self.job.largest = self.job.largest.max(self.job.homes.len());
+                self.enter(if backoff.is_zero() { self.first_phase() } else { Phase::BackingOff(backoff) });
+            }
+            Err(reason) => {
+                self.job.plan = Plan::default();
+                self.enter(Phase::Waiting(reason));
+            }
+        }
+    }
+
+    fn placer(&self) -> Placer<'_> {
+        Placer { job: self.job, nodes: self.nodes, other_jobs: self.other_jobs, now: self.now.steady }
+    }
+
+    fn most_nodes(&self) -> usize {
+        self.job.spec.nodes.last().map_or(1, |size| *size as usize)
+    }
+
+    fn is_shunned(&self, node: &NodeName) -> bool {
+        self.nodes.members.get(node).is_some_and(|it| it.is_drained || it.quarantine.is_some())
+            || self.nodes.report(node).is_some_and(|report| report.unkillable.is_some())
+    }
+}

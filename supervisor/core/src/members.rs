@@ -1,0 +1,111 @@
+//! The nodes that belong to the cluster, heard or not, and which of them are to be avoided.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::signal::Report;
+use crate::{Kind, NodeName, Short};
+
+const STRIKES: usize = 3;
+const STRIKES_WITHIN: Duration = Duration::from_secs(10 * 60);
+const QUARANTINE: Duration = Duration::from_secs(30 * 60);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub name: NodeName,
+    pub host: String,
+    /// Of its daemon, when that last attached.
+    pub pid: u32,
+    /// On the ring's network.
+    pub address: String,
+    pub probe_port: u16,
+    pub is_drained: bool,
+    /// Why jobs use it only if they could not run otherwise.
+    pub quarantine: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Members {
+    all: BTreeMap<NodeName, Member>,
+    /// Changed or removed since the store last took a commit.
+    pub unsaved: BTreeSet<NodeName>,
+    /// When each node was recently blamed. A new controller counts afresh.
+    strikes: BTreeMap<NodeName, Vec<Duration>>,
+    quarantined_since: BTreeMap<NodeName, Duration>,
+}
+
+impl Members {
+    pub fn new(all: BTreeMap<NodeName, Member>) -> Self {
+        let quarantined = all.values().filter(|member| member.quarantine.is_some());
+        let quarantined_since = quarantined.map(|it| (it.name.clone(), Duration::ZERO)).collect();
+        Self { all, quarantined_since, ..Self::default() }
+    }
+
+    pub fn get(&self, node: &NodeName) -> Option<&Member> {
+        self.all.get(node)
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Member> {
+        self.all.values()
+    }
+
+    pub fn enrol(&mut self, report: &Report) {
+        self.all.entry(report.name.clone()).or_default();
+        self.change(&report.name, |member| {
+            member.name.clone_from(&report.name);
+            member.host.clone_from(&report.host);
+            member.address.clone_from(&report.address);
+            (member.pid, member.probe_port) = (report.pid, report.probe_port);
+        });
+    }
+
+    pub fn remove(&mut self, node: &NodeName) {
+        self.strikes.remove(node);
+        self.quarantined_since.remove(node);
+        if self.all.remove(node).is_some() {
+            self.unsaved.insert(node.clone());
+        }
+    }
+
+    pub fn drain(&mut self, node: &NodeName) {
+        self.change(node, |member| member.is_drained = true);
+    }
+
+    /// Ends a drain and a quarantine.
+    pub fn reinstate(&mut self, node: &NodeName) {
+        self.strikes.remove(node);
+        self.quarantined_since.remove(node);
+        self.change(node, |member| (member.is_drained, member.quarantine) = (false, None));
+    }
+
+    /// Counts a fault against a node. In a cluster of one there is nowhere better to go.
+    pub fn strike(&mut self, now: Duration, node: &NodeName, kind: Kind) {
+        let strikes = self.strikes.entry(node.clone()).or_default();
+        strikes.retain(|at| now - *at < STRIKES_WITHIN);
+        strikes.push(now);
+        if strikes.len() >= STRIKES && self.all.len() > 1 {
+            strikes.clear();
+            self.quarantined_since.insert(node.clone(), now);
+            let reason = format!("{STRIKES} faults in {}, the last {kind}", Short(STRIKES_WITHIN));
+            self.change(node, |member| member.quarantine = Some(reason));
+        }
+    }
+
+    pub fn release_those_due(&mut self, now: Duration) {
+        let due = self.quarantined_since.extract_if(.., |_, since| now - *since >= QUARANTINE);
+        for (node, _) in due.collect::<Vec<_>>() {
+            self.change(&node, |member| member.quarantine = None);
+        }
+    }
+
+    fn change(&mut self, node: &NodeName, change: impl FnOnce(&mut Member)) {
+        let Some(member) = self.all.get_mut(node) else { return };
+        let before = member.clone();
+        change(member);
+        if *member != before {
+            self.unsaved.insert(node.clone());
+        }
+    }
+}

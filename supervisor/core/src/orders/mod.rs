@@ -1,0 +1,89 @@
+//! What should be true on a node. Orders follow from stored jobs, so repeating them is harmless.
+
+mod launch;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use launch::{Launch, Ring};
+
+use crate::nodes::Nodes;
+use crate::signal::Report;
+use crate::{Epoch, Job, Member, NodeName, Owner, Phase, RunId, Vigil};
+
+/// In a cluster up to this size every node probes every other. In a larger one, it probes only its
+/// neighbours in each ring, so that neither probes nor reports grow with the cluster.
+const LARGEST_MESH: usize = 16;
+const NEIGHBOURS_EACH_WAY: usize = 2;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Orders {
+    /// The node ends whatever is not listed.
+    pub launches: Vec<Launch>,
+    /// The runs that have not ended.
+    pub runs: Vec<RunId>,
+    /// Whom to probe, and to listen for.
+    pub peers: Vec<Member>,
+    pub vigils: Vec<Vigil>,
+    /// The foreground commands of this node's machine, to be watched.
+    pub owners: BTreeMap<RunId, Owner>,
+}
+
+/// Where a gateway finds its engine.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    pub epoch: Epoch,
+    pub engine: Option<String>,
+}
+
+/// A gateway sits on its job's first node, so what it says to the engine crosses no network.
+pub(crate) fn route(job: &Job) -> Route {
+    let is_up = matches!(job.phase, Phase::AwaitingEngine | Phase::Running);
+    Route { epoch: job.epoch, engine: is_up.then(|| format!("127.0.0.1:{}", job.plan.engine_port)) }
+}
+
+/// `jobs` are pairs of a job as it is stored and as it is drafted.
+pub(crate) fn orders<'a>(
+    jobs: impl Iterator<Item = (&'a Job, &'a Job)>,
+    nodes: &Nodes,
+    node: &Report,
+) -> Orders {
+    let mut orders = Orders::default();
+    let mut peers = BTreeSet::new();
+    for (job, draft) in jobs {
+        orders.runs.push(job.run);
+        orders.launches.extend(launch::launches(job, draft, nodes, node));
+        if let Some(owner) = job.origin.owner.clone().filter(|_| job.origin.machine == node.machine) {
+            orders.owners.insert(job.run, owner);
+        }
+        if let Some(neighbours) = neighbours(job, &node.name) {
+            peers.extend(neighbours.iter().copied());
+            orders.vigils.extend(vigil(job, &node.name, neighbours));
+        }
+        // A cut is watched until it heals, or the job would be placed on it again.
+        let cuts = job.cuts.iter().flat_map(|(a, b)| [(a, b), (b, a)]);
+        peers.extend(cuts.filter(|(near, _)| **near == node.name).map(|(_, far)| far));
+    }
+
+    orders.peers = if nodes.members.iter().len() <= LARGEST_MESH {
+        nodes.members.iter().filter(|member| member.name != node.name).cloned().collect()
+    } else {
+        peers.into_iter().filter_map(|peer| nodes.members.get(peer)).cloned().collect()
+    };
+    orders
+}
+
+/// `None` unless the node is in the job's ring.
+fn neighbours<'a>(job: &'a Job, node: &NodeName) -> Option<BTreeSet<&'a NodeName>> {
+    let ring: Vec<_> = job.nodes().collect();
+    let (place, size) = (ring.iter().position(|other| *other == node)?, ring.len());
+    let distances = 1..=NEIGHBOURS_EACH_WAY.min(size / 2);
+    Some(distances.flat_map(|d| [ring[(place + d) % size], ring[(place + size - d) % size]]).collect())
+}
+
+fn vigil(job: &Job, node: &NodeName, neighbours: BTreeSet<&NodeName>) -> Option<Vigil> {
+    let timeouts = &job.spec.timeouts;
+    let peers = neighbours.into_iter().filter(|peer| job.needs_link(node, peer)).cloned().collect();
+    let patience = timeouts.busy.max(timeouts.collective);
+    let silent = timeouts.silent + job.hold.unwrap_or_default();
+    (!job.is_over()).then(|| Vigil { run: job.run, silent, patience: patience.max(silent), peers })
+}

@@ -1,0 +1,85 @@
+//! Which nodes could take a job, best first, and what keeps the others from it.
+
+use std::collections::BTreeMap;
+
+use super::Placer;
+use crate::job::Seat;
+use crate::nodes::TOGETHER;
+use crate::signal::Report;
+use crate::{Member, NodeName};
+
+#[derive(Clone)]
+pub(super) struct Candidate<'a> {
+    pub report: &'a Report,
+    pub fitness: Fitness,
+    /// Those that the job's ranks would have there.
+    pub gpus: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fitness {
+    Fit,
+    Spare,
+    /// In quarantine, or drained with the job still on it.
+    LastResort,
+}
+
+impl<'a> Placer<'a> {
+    pub(super) fn candidates(&self) -> (Vec<Candidate<'a>>, Vec<String>) {
+        let mut tenants = BTreeMap::<&NodeName, Vec<&Seat>>::new();
+        for seat in self.other_jobs.values().flat_map(|job| &job.plan.seats) {
+            tenants.entry(&seat.node).or_default().push(seat);
+        }
+        let tenants = |node| tenants.get(node).map_or(&[][..], Vec::as_slice);
+
+        let (mut candidates, mut obstacles) = (Vec::new(), Vec::new());
+        for member in self.nodes.members.iter() {
+            match self.consider(member, tenants(&member.name)) {
+                Ok(candidate) => candidates.push(candidate),
+                Err(obstacle) => obstacles.push(format!("{} {obstacle}", member.name)),
+            }
+        }
+        candidates.sort_by_cached_key(|Candidate { report, fitness, .. }| {
+            let home = self.job.homes.iter().position(|home| *home == report.name);
+            // A server's address should be on the machine where its user asked for it.
+            let is_away = self.job.spec.serve.is_some() && report.machine != self.job.origin.machine;
+            (*fitness, home.unwrap_or(usize::MAX), is_away, tenants(&report.name).len())
+        });
+        (candidates, obstacles)
+    }
+
+    fn consider(&self, member: &Member, tenants: &[&Seat]) -> Result<Candidate<'a>, String> {
+        let (node, spec) = (&member.name, &self.job.spec);
+        let own = self.job.plan.seats.iter().find(|seat| seat.node == *node);
+        // A node that has the job already keeps it for as long as it is not about to be lost.
+        let is_heard = match own {
+            Some(_) => self.nodes.silence(self.now, node) + TOGETHER < spec.timeouts.silent,
+            None => self.nodes.is_fresh(self.now, node),
+        };
+        let report = self.nodes.report(node).filter(|_| is_heard).ok_or("is not heard")?;
+        if let Some(pid) = report.unkillable {
+            return Err(format!("is in quarantine, as even SIGKILL does not end its pid {pid}"));
+        }
+        if member.is_drained && own.is_none() {
+            return Err("is drained".into());
+        }
+
+        let needed = (spec.gpus_per_rank * spec.ranks_per_node) as usize;
+        let is_free = |gpu: &&String| !tenants.iter().any(|seat| seat.gpus.contains(gpu));
+        let mut gpus: Vec<_> = report.gpus.iter().filter(is_free).cloned().collect();
+        if gpus.len() < needed {
+            return Err(format!("has {} of the {needed} GPUs needed free", gpus.len()));
+        }
+        gpus.sort_by_key(|gpu| !own.is_some_and(|seat| seat.gpus.contains(gpu)));
+        gpus.truncate(needed);
+
+        let fitness = if member.is_drained || member.quarantine.is_some() {
+            Fitness::LastResort
+        } else if report.is_spare && !self.job.homes.contains(node) {
+            Fitness::Spare
+        } else {
+            Fitness::Fit
+        };
+        Ok(Candidate { report, fitness, gpus })
+    }
+}

@@ -1,0 +1,117 @@
+//! Chooses the nodes, GPUs and ports of a job's next epoch: all its ranks or none.
+
+mod arrange;
+mod candidates;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use self::arrange::Arranger;
+use self::candidates::{Candidate, Fitness};
+use crate::job::{Plan, Seat};
+use crate::nodes::Nodes;
+use crate::signal::Report;
+use crate::{Job, Part, Rank, RunId};
+
+pub(crate) struct Placer<'a> {
+    pub job: &'a Job,
+    pub nodes: &'a Nodes,
+    pub other_jobs: &'a BTreeMap<RunId, Job>,
+    pub now: Duration,
+}
+
+/// The nodes of a ring, in its order.
+pub(crate) struct Choice<'a>(Vec<Candidate<'a>>);
+
+impl Choice<'_> {
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    /// It has no node that is drained or in quarantine.
+    pub fn is_sound(&self) -> bool {
+        self.0.iter().all(|node| node.fitness != Fitness::LastResort)
+    }
+}
+
+impl<'a> Placer<'a> {
+    /// The largest ring of sound nodes, or else the largest with any, or why there can be none.
+    pub fn choose(&self) -> Result<Choice<'a>, String> {
+        let spec = &self.job.spec;
+        let (candidates, mut obstacles) = self.candidates();
+        let cuts = self.nodes.cut_pairs(self.now, spec.timeouts.silent);
+        let arranger = Arranger { homes: &self.job.homes, cuts: &cuts, topology: spec.topology };
+        for worst in [Fitness::Spare, Fitness::LastResort] {
+            for size in spec.nodes.iter().rev().map(|size| *size as usize).filter(|size| *size <= candidates.len()) {
+                // A spare stands in for a node that the job has had, and never makes it larger.
+                let may_use = |it: &&Candidate| {
+                    it.fitness <= worst && (it.fitness != Fitness::Spare || size <= self.job.largest)
+                };
+                let pool: Vec<_> = candidates.iter().filter(may_use).collect();
+                let names: Vec<_> = pool.iter().map(|it| &it.report.name).collect();
+                if let Some(order) = arranger.arrange(&names, size) {
+                    return Ok(Choice(order.into_iter().map(|index| pool[index].clone()).collect()));
+                }
+            }
+        }
+
+        let spares = candidates.iter().filter(|it| it.fitness == Fitness::Spare && self.job.largest == 0);
+        obstacles.extend(spares.map(|it| format!("{} is a spare", it.report.name)));
+        obstacles.extend(cuts.iter().map(|(a, b)| format!("the link between {a} and {b} is down")));
+        obstacles.truncate(8);
+        let (needed, members) = (spec.nodes[0], self.nodes.members.iter().len());
+        let needs = format!("it needs {needed} node{}", if needed == 1 { "" } else { "s" });
+        Err(if obstacles.is_empty() {
+            format!("{needs}, and the cluster has {members} (see `supervisor invite` and --local-nodes)")
+        } else {
+            format!("{needs}, but {}", obstacles.join("; "))
+        })
+    }
+
+    /// The plan for the epoch after the job's present one. Ranks for which `survives` holds keep
+    /// their process, if they keep their place in a ring of the same size.
+    pub fn plan(&self, choice: Choice, survives: impl Fn(Rank) -> bool) -> Result<Plan, String> {
+        let Self { job, .. } = self;
+        let per_node = job.spec.ranks_per_node as usize;
+        let same_size = choice.size() * per_node == job.plan.seats.len();
+        let launch = job.epoch.0 + 1;
+
+        let hosts = choice.0.iter().flat_map(|node| std::iter::repeat_n(node, per_node));
+        let seat = |(rank, node): (Rank, &Candidate)| {
+            let Report { name, incarnation, .. } = node.report;
+            let old = job.plan.seats.get(rank.0 as usize).filter(|old| old.node == *name && old.gpus == node.gpus);
+            let kept = old.filter(|old| same_size && survives(rank) && self.lives(rank, old));
+            kept.cloned().unwrap_or_else(|| Seat {
+                node: name.clone(),
+                incarnation: *incarnation,
+                launch,
+                gpus: node.gpus.clone(),
+            })
+        };
+        let seats: Vec<Seat> = (0..).map(Rank).zip(hosts).map(seat).collect();
+
+        // A head that survives still listens where it did.
+        let head = choice.0[0].report;
+        let (head_port, engine_port) = if seats[0].launch == launch {
+            self.fresh_ports(head)?
+        } else {
+            (job.plan.head_port, job.plan.engine_port)
+        };
+        let (head_address, proven) = (head.address.clone(), job.plan.proven);
+        Ok(Plan { seats, head_address, head_port, engine_port, roster: Vec::new(), proven })
+    }
+
+    fn lives(&self, rank: Rank, seat: &Seat) -> bool {
+        let process = self.nodes.process(&seat.node, self.job.slot(Part::Rank(rank), seat));
+        process.is_some_and(|process| process.is_alive() && process.abandoned.is_none())
+    }
+
+    fn fresh_ports(&self, head: &Report) -> Result<(u16, u16), String> {
+        let is_taken = |port: u16| {
+            let mut plans = self.other_jobs.values().chain([self.job]).map(|job| &job.plan);
+            plans.any(|plan| plan.head_port == port || plan.engine_port == port)
+        };
+        let mut free = head.free_ports.iter().copied().filter(|port| !is_taken(*port));
+        free.next().zip(free.next()).ok_or_else(|| format!("node {} has no free ports", head.name))
+    }
+}

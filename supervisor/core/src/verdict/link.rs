@@ -1,0 +1,37 @@
+//! `link-down`.
+
+use std::collections::BTreeSet;
+
+use super::{Scene, Verdict, node};
+use crate::nodes::Cut;
+use crate::{Kind, NodeName, Short};
+
+pub(super) fn down(scene: &Scene) -> Option<Verdict> {
+    let timeout = scene.job.spec.timeouts.silent;
+    if scene.job.nodes().nth(1).is_none() {
+        return None;
+    }
+    let mut cuts = scene.nodes.cuts(scene.now, timeout);
+    cuts.retain(|cut| scene.job.needs_link(cut.from, cut.to));
+    let longest = cuts.iter().map(|cut| cut.age).max()?;
+    // Where the ring moves, only the probes are being dropped.
+    if longest < timeout || node::is_moving(scene, timeout / 2) {
+        return None;
+    }
+
+    let ends: BTreeSet<&NodeName> = cuts.iter().flat_map(|cut| [cut.from, cut.to]).collect();
+    let is_in_all = |node: &&NodeName| cuts.iter().all(|cut| cut.from == *node || cut.to == *node);
+    let common: BTreeSet<_> = ends.iter().copied().filter(is_in_all).collect();
+    let mut verdict = Verdict::new(Kind::LinkDown, longest);
+    verdict.evidence.extend(cuts.iter().map(|cut| describe(scene, cut)));
+    for node in if common.is_empty() { ends } else { common } {
+        verdict.blame_node(scene, node, "is at an end of the cut");
+    }
+    Some(verdict)
+}
+
+fn describe(scene: &Scene, Cut { from, to, age }: &Cut) -> String {
+    let target = scene.nodes.members.get(to);
+    let target = target.map(|it| format!(" ({}, UDP port {})", it.address, it.probe_port));
+    format!("nothing from node {from} reached node {to}{} for {}", target.unwrap_or_default(), Short(*age))
+}
