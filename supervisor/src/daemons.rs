@@ -62,7 +62,11 @@ pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
             let config = ringkeeper_node::Config {
                 home: home.clone(),
                 name,
+                machine: LOCAL_NODE.into(),
                 address: "127.0.0.1".into(),
+                probe_key: [0; 32],
+                gpus: Vec::new(),
+                is_spare: false,
                 program,
                 controller: local::channel(&home.controller_socket()),
                 revive_controller: Box::new(move || warn_unless(start_controller(&home))),

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use ringkeeper_host::Home;
 
-use crate::commands::{check, down, incidents, init, logs, status};
+use crate::commands::{check, down, drain, hold, incidents, init, logs, status};
 use crate::failure::Failure;
 
 /// Keeps multi-node GPU jobs running: sees any fault in bounded time, names the culprit, and goes
@@ -41,6 +41,10 @@ enum Command {
     Logs(logs::Args),
     /// Stop jobs, and wait until their processes are gone
     Down(down::Args),
+    /// Move jobs off a node, and place no more there
+    Drain(drain::Args),
+    /// Suspend a job's verdicts for a while, such as for a debugger
+    Hold(hold::Args),
     /// Validate job files without running them
     Check(check::Args),
     /// Write a commented supervisor.toml
@@ -64,6 +68,8 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Incidents(args) => block_on(incidents::run(&home()?, args)),
         Command::Logs(args) => block_on(logs::run(&home()?, args)),
         Command::Down(args) => block_on(down::run(&home()?, args)),
+        Command::Drain(args) => block_on(drain::run(&home()?, args)),
+        Command::Hold(args) => block_on(hold::run(&home()?, args)),
         Command::Check(args) => check::run(&home()?, args),
         Command::Init(args) => init::run(args),
         Command::Daemon(command) => block_on(daemons::run(home()?, command)),

@@ -4,35 +4,36 @@ use std::time::{Duration, Instant};
 
 use ringkeeper_core::spec::JobSpec;
 use ringkeeper_core::{
-    Cluster, Commit, Input, NodeName, Now, Origin, Refusal, RunId, Submitted, signal,
+    Cluster, Command, Commit, Input, NodeName, Now, Origin, Refusal, RunId, Submitted, signal,
 };
-use ringkeeper_host::Home;
 use ringkeeper_proto::gateway::Route;
 use ringkeeper_proto::node::Orders;
-use ringkeeper_proto::operator::{Controller, Status, Update};
+use ringkeeper_proto::operator::{Status, Update};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, interval};
 
-use crate::owners::Owners;
-use crate::store::{Store, StoreError, Term};
-use crate::subscribers::{Follower, Subscribers, followed};
+use crate::committer::Committer;
+use crate::store::{Leadership, Store, StoreError};
+use crate::subscribers::Subscribers;
 use crate::{Config, wire};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long a new controller waits for the job that it was started for.
 const FIRST_JOB_WITHIN: Duration = Duration::from_secs(2);
 const REVIVE_EVERY: Duration = Duration::from_millis(500);
-const FOLLOWED_INCIDENTS: usize = 100;
 
 pub(crate) enum Request {
     Input(Input),
     AttachNode(signal::Report, watch::Sender<Orders>),
     AttachGateway(RunId, watch::Sender<Route>),
-    Submit(Box<JobSpec>, Origin, oneshot::Sender<Result<Submitted, Rejection>>),
-    Stop(RunId, String, oneshot::Sender<Result<(), Rejection>>),
+    Submit(Box<JobSpec>, Origin, oneshot::Sender<Result<(Submitted, Confirmation), Rejection>>),
+    Command(Command, oneshot::Sender<Confirmation>),
     Status { all_runs: bool, reply: oneshot::Sender<Status> },
     Follow(RunId, mpsc::Sender<Update>),
 }
+
+/// Says when the store has taken a request's changes, or why it has not.
+pub(crate) type Confirmation = oneshot::Receiver<Result<(), String>>;
 
 pub(crate) enum Rejection {
     Refused(Refusal),
@@ -44,18 +45,17 @@ pub(crate) enum Rejection {
 pub(crate) struct Handle {
     pub requests: mpsc::Sender<Request>,
     pub store: Store,
-    pub home: Home,
 }
 
 pub(crate) struct Driver {
     config: Config,
     cluster: Cluster,
-    store: Store,
-    term: Term,
-    store_error: Option<String>,
+    committer: Committer,
+    /// What the last step left unsaved.
+    unsaved: Option<Commit>,
+    leadership: watch::Receiver<Leadership>,
     requests: mpsc::Receiver<Request>,
     subscribers: Subscribers,
-    owners: Owners,
     started: Instant,
     had_work: bool,
     last_revival: Option<Instant>,
@@ -65,19 +65,19 @@ impl Driver {
     pub async fn new(
         config: Config,
         store: Store,
-        term: Term,
+        leadership: watch::Receiver<Leadership>,
     ) -> Result<(Self, Handle), StoreError> {
         let (sender, requests) = mpsc::channel(1024);
-        let handle = Handle { requests: sender, store: store.clone(), home: config.home.clone() };
+        let handle = Handle { requests: sender, store: store.clone() };
+        let term = leadership.borrow().term;
         let driver = Self {
             config,
             cluster: Cluster::new(store.load().await?),
-            store,
-            term,
-            store_error: None,
+            committer: Committer::new(store, term),
+            unsaved: None,
+            leadership,
             requests,
-            subscribers: Subscribers::default(),
-            owners: Owners::default(),
+            subscribers: Subscribers::new(term),
             started: Instant::now(),
             had_work: false,
             last_revival: None,
@@ -85,25 +85,27 @@ impl Driver {
         Ok((driver, handle))
     }
 
-    pub async fn run(mut self) {
+    /// Runs until no job is left, or until the store says that another controller leads.
+    pub async fn run(mut self) -> Result<(), StoreError> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while !self.is_done() {
-            let request = tokio::select! {
-                Some(request) = self.requests.recv() => request,
+        while self.committer.is_busy() || !self.is_done() {
+            tokio::select! {
+                Some(request) = self.requests.recv() => self.serve(request),
+                landed = self.committer.landed() => match landed {
+                    Ok(commit) => self.act_on(commit),
+                    Err(fenced @ StoreError::Fenced { .. }) => return Err(fenced),
+                    Err(_) => {}
+                },
                 _ = ticks.tick() => {
                     self.revive_nodes();
-                    Request::Input(Input::Tick)
+                    self.step(Input::Tick);
+                    self.subscribers.send_updates(&self.cluster, &[]);
                 }
-            };
-            // First, so that ranks which end with their owner are not taken for a fault.
-            for run in self.owners.orphans(self.cluster.live_jobs()) {
-                self.step(Input::Stop { run, reason: "the command that started it ended".into() })
-                    .await;
             }
-            self.serve(request).await;
         }
-        self.subscribers.retire_nodes();
+        self.retire().await;
+        Ok(())
     }
 
     /// A node that is not told to retire would start another controller, so it is waited for.
@@ -113,57 +115,67 @@ impl Driver {
         self.cluster.is_idle() && (is_settled || self.started.elapsed() >= FIRST_JOB_WITHIN)
     }
 
-    async fn serve(&mut self, request: Request) {
+    /// The nodes go with us, and the next job may bring fewer.
+    async fn retire(mut self) {
+        self.subscribers.retire_nodes();
+        for node in self.cluster.node_statuses() {
+            self.step(Input::Command(Command::Forget(node.name)));
+        }
+        while self.committer.is_busy()
+            && let Ok(commit) = self.committer.landed().await
+        {
+            self.act_on(commit);
+        }
+    }
+
+    fn serve(&mut self, request: Request) {
         match request {
-            Request::Input(input) => self.step(input).await,
+            Request::Input(input) => self.step(input),
             Request::AttachNode(report, orders) => {
                 tracing::info!(node = %report.name, pid = report.pid, "a node has attached");
                 let node = report.name.clone();
-                self.step(Input::Node(report)).await;
-                orders.send_replace(wire::node::orders(&self.cluster, &node));
-                self.subscribers.nodes.insert(node, orders);
+                self.step(Input::Node(report));
+                self.subscribers.attach_node(&self.cluster, node, orders);
             }
             Request::AttachGateway(run, routes) => {
                 self.subscribers.gateways.push((run, routes));
                 self.subscribers.send_orders(&self.cluster);
             }
-            Request::Submit(spec, origin, reply) => {
-                let _ = reply.send(self.submit(*spec, origin).await);
-            }
-            Request::Stop(run, reason, reply) => {
-                self.step(Input::Stop { run, reason }).await;
-                let _ = reply.send(self.check_store());
+            Request::Submit(spec, origin, reply) => drop(reply.send(self.submit(*spec, origin))),
+            Request::Command(command, reply) => {
+                let _ = reply.send(self.committer.confirmation());
+                self.step(Input::Command(command));
             }
             Request::Status { all_runs, reply } => {
                 let controller =
-                    Controller { pid: std::process::id(), store_error: self.store_error.clone() };
+                    wire::operator::controller(&self.leadership.borrow(), self.committer.error());
                 let status = wire::operator::status(&self.cluster, all_runs);
                 let _ = reply.send(Status { controller: Some(controller), ..status });
             }
-            Request::Follow(run, updates) => self.follow(run, updates).await,
-        }
-    }
-
-    async fn step(&mut self, input: Input) {
-        let is_tick = matches!(input, Input::Tick);
-        let now = Now { steady: self.started.elapsed(), wall: wire::wall_time() };
-        match self.cluster.step(now, input) {
-            Some(commit) => self.commit(commit).await,
-            None if is_tick => self.subscribers.send_updates(&self.cluster, &[]),
-            None => {}
-        }
-    }
-
-    async fn commit(&mut self, commit: Commit) {
-        // Ending ranks needs no commit, and so waits for no disk.
-        self.subscribers.send_orders(&self.cluster);
-        if let Err(error) = self.store.commit(self.term, commit.clone()).await {
-            if self.store_error.replace(error.to_string()).is_none() {
-                tracing::error!("{error}; running jobs go on, but nothing can be started");
+            Request::Follow(run, updates) => {
+                self.had_work = true;
+                self.subscribers.follow(&self.cluster, run, updates);
             }
+        }
+    }
+
+    fn step(&mut self, input: Input) {
+        // These may be passed over without a look at what is unsaved.
+        let is_signal = matches!(input, Input::Node(_) | Input::Gateway(..));
+        let now = Now { steady: self.started.elapsed(), wall: wire::wall_time() };
+        let unsaved = self.cluster.step(now, input);
+        if is_signal && unsaved.is_none() {
             return;
         }
-        self.store_error = None;
+        if unsaved.is_some() && unsaved != self.unsaved {
+            // Ending ranks needs no commit, and so waits for no disk.
+            self.subscribers.send_orders(&self.cluster);
+        }
+        self.unsaved.clone_from(&unsaved);
+        self.committer.offer(unsaved);
+    }
+
+    fn act_on(&mut self, commit: Commit) {
         for job in &commit.jobs {
             tracing::info!(run = %job.run, epoch = %job.epoch, phase = ?job.phase, "committed");
         }
@@ -174,32 +186,21 @@ impl Driver {
         self.cluster.committed(commit);
         self.subscribers.send_orders(&self.cluster);
         self.subscribers.send_updates(&self.cluster, &incidents);
+        self.step(Input::Tick);
     }
 
-    async fn submit(&mut self, spec: JobSpec, origin: Origin) -> Result<Submitted, Rejection> {
-        self.check_store()?;
-        let submitted = self.cluster.submit(spec, origin).map_err(Rejection::Refused)?;
-        self.step(Input::Tick).await;
-        if let (Err(rejection), Submitted::New(run)) = (self.check_store(), submitted) {
-            // Its submitter is told that it failed, so it must not start when the store is back.
-            self.step(Input::Stop { run, reason: "it could not be stored".into() }).await;
-            return Err(rejection);
+    fn submit(
+        &mut self,
+        spec: JobSpec,
+        origin: Origin,
+    ) -> Result<(Submitted, Confirmation), Rejection> {
+        if let Some(error) = self.committer.error() {
+            return Err(Rejection::StoreDown(error));
         }
-        Ok(submitted)
-    }
-
-    fn check_store(&self) -> Result<(), Rejection> {
-        self.store_error.clone().map_or(Ok(()), |error| Err(Rejection::StoreDown(error)))
-    }
-
-    async fn follow(&mut self, run: RunId, updates: mpsc::Sender<Update>) {
-        let Some(job) = followed(&self.cluster, run) else { return };
-        self.had_work = true;
-        let past = self.store.incidents(Some(run)).await.unwrap_or_default();
-        let recent = &past[past.len().saturating_sub(FOLLOWED_INCIDENTS)..];
-        let incidents = recent.iter().map(wire::operator::incident).collect();
-        let _ = updates.try_send(Update { job: Some(job.clone()), incidents });
-        self.subscribers.followers.push(Follower { run, updates, last_told: job });
+        let submitted = self.cluster.submit(spec, origin).map_err(Rejection::Refused)?;
+        let confirmation = self.committer.confirmation();
+        self.step(Input::Tick);
+        Ok((submitted, confirmation))
     }
 
     fn missing_nodes(&self) -> impl Iterator<Item = &String> {

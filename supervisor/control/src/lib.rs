@@ -1,8 +1,8 @@
 //! The controller: a thin shell of API, clock and store around [`ringkeeper_core::Cluster`].
 
 mod api;
+mod committer;
 mod driver;
-mod owners;
 mod record;
 mod store;
 mod subscribers;
@@ -46,9 +46,9 @@ pub async fn run(config: Config) -> Result<(), Error> {
     let store = Store::open(&config.home, None)?;
     let candidate = Candidate { machine: "local".into(), address: None, pid: std::process::id() };
     let mut leadership = store.campaign(candidate);
-    let term = leadership.wait_for(|known| known.is_ours).await.expect("we still listen").term;
+    let _ = leadership.wait_for(|known| known.is_ours).await;
     let incoming = local::incoming(&config.home.controller_socket())?;
-    let (driver, handle) = Driver::new(config, store, term).await?;
+    let (driver, handle) = Driver::new(config, store, leadership).await?;
     let api = Api::new(handle);
     let server = Server::builder()
         .add_service(OperatorServer::new(api.clone()))
@@ -57,10 +57,10 @@ pub async fn run(config: Config) -> Result<(), Error> {
         .serve_with_incoming(incoming);
     tokio::select! {
         failed = server => Ok(failed?),
-        () = driver.run() => {
+        ended = driver.run() => {
             // Lets the last orders and updates leave.
             tokio::time::sleep(Duration::from_millis(20)).await;
-            Ok(())
+            Ok(ended?)
         }
     }
 }

@@ -8,36 +8,60 @@ use ringkeeper_proto::node::Orders;
 use ringkeeper_proto::operator::{Job, Update};
 use tokio::sync::{mpsc, watch};
 
+use crate::store::Term;
 use crate::wire;
 
-#[derive(Default)]
 pub(crate) struct Subscribers {
-    pub nodes: BTreeMap<NodeName, watch::Sender<Orders>>,
+    term: Term,
+    nodes: BTreeMap<NodeName, watch::Sender<Orders>>,
     pub gateways: Vec<(RunId, watch::Sender<Route>)>,
-    pub followers: Vec<Follower>,
+    followers: Vec<Follower>,
 }
 
-pub(crate) struct Follower {
-    pub run: RunId,
-    pub updates: mpsc::Sender<Update>,
-    pub last_told: Job,
+struct Follower {
+    run: RunId,
+    updates: mpsc::Sender<Update>,
+    last_told: Job,
 }
 
 impl Subscribers {
+    pub fn new(term: Term) -> Self {
+        Self { term, nodes: BTreeMap::new(), gateways: Vec::new(), followers: Vec::new() }
+    }
+
+    pub fn attach_node(
+        &mut self,
+        cluster: &Cluster,
+        node: NodeName,
+        orders: watch::Sender<Orders>,
+    ) {
+        orders.send_replace(wire::node::orders(cluster.orders(&node), self.term));
+        self.nodes.insert(node, orders);
+    }
+
+    pub fn follow(&mut self, cluster: &Cluster, run: RunId, updates: mpsc::Sender<Update>) {
+        if let Some(job) = followed(cluster, run) {
+            let _ = updates.try_send(Update { job: Some(job.clone()), incidents: Vec::new() });
+            self.followers.push(Follower { run, updates, last_told: job });
+        }
+    }
+
     pub fn is_attached(&self, node: &NodeName) -> bool {
         self.nodes.get(node).is_some_and(|orders| !orders.is_closed())
     }
 
     pub fn send_orders(&mut self, cluster: &Cluster) {
-        self.nodes.retain(|node, orders| offer(orders, wire::node::orders(cluster, node)));
+        self.nodes.retain(|node, orders| {
+            offer(orders, wire::node::orders(cluster.orders(node), self.term))
+        });
         self.gateways.retain(|(run, routes)| {
             cluster.route(*run).is_some_and(|route| offer(routes, wire::gateway::route(route)))
         });
     }
 
-    pub fn retire_nodes(&self) {
-        for orders in self.nodes.values() {
-            orders.send_replace(Orders { retire: true, ..Orders::default() });
+    pub fn retire_nodes(&mut self) {
+        for orders in std::mem::take(&mut self.nodes).into_values() {
+            orders.send_replace(Orders { retire: true, term: self.term.0, ..Orders::default() });
         }
     }
 
@@ -57,9 +81,9 @@ impl Subscribers {
 }
 
 /// A run without what changes all the time.
-pub(crate) fn followed(cluster: &Cluster, run: RunId) -> Option<Job> {
+fn followed(cluster: &Cluster, run: RunId) -> Option<Job> {
     let mut status = cluster.job_status(run)?;
-    status.checkpoint = None;
+    (status.checkpoint, status.held_for) = (None, None);
     status.ranks.iter_mut().for_each(|rank| rank.step = None);
     Some(wire::operator::job(status))
 }

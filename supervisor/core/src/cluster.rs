@@ -49,7 +49,10 @@ pub enum Input {
 /// What an operator can ask for. Asking twice is harmless.
 #[derive(Clone, Debug)]
 pub enum Command {
-    Stop { run: RunId, reason: String },
+    Stop {
+        run: RunId,
+        reason: String,
+    },
     /// Suspends the run's verdicts for this long from now. Zero ends a hold.
     Hold(RunId, Duration),
     /// Moves jobs off the node where they can go elsewhere, and places no more there.
@@ -123,14 +126,18 @@ impl Cluster {
         match input {
             Input::Tick => self.nodes.members.release_those_due(self.now.steady),
             Input::Node(report) => {
-                let orphans = report.owners.iter().filter(|(_, lives)| !**lives).map(|(run, _)| *run);
+                let orphans =
+                    report.owners.iter().filter(|(_, lives)| !**lives).map(|(run, _)| *run);
                 for run in orphans.collect::<Vec<_>>() {
-                    self.obey(Command::Stop { run, reason: "the command that started it ended".into() });
+                    self.obey(Command::Stop {
+                        run,
+                        reason: "the command that started it ended".into(),
+                    });
                 }
                 // A mere heartbeat costs the same however large the cluster is.
                 self.nodes.hear(self.now.steady, report).then_some(())?;
             }
-            Input::Gateway(run, gateway) => self.watches.get_mut(&run)?.gateway = gateway,
+            Input::Gateway(run, gateway) => self.watches.get_mut(&run)?.gateway.update(gateway),
             Input::Command(command) => self.obey(command),
         }
         for run in self.draft.keys().copied().collect::<Vec<_>>() {
@@ -235,8 +242,11 @@ impl Cluster {
     /// Until orders have left for a new epoch or a move, there is nothing to judge or wait for.
     fn has_been_ordered(&self, draft: &Job) -> bool {
         let is_vacating = |job: &Job| matches!(job.phase, Phase::Vacating(_));
-        let (epoch, was_vacating) =
-            self.stored.get(&draft.run).map(|job| (job.epoch, is_vacating(job))).unwrap_or_default();
+        let (epoch, was_vacating) = self
+            .stored
+            .get(&draft.run)
+            .map(|job| (job.epoch, is_vacating(job)))
+            .unwrap_or_default();
         epoch == draft.epoch && (was_vacating || !is_vacating(draft))
     }
 
@@ -261,7 +271,12 @@ impl Cluster {
         let commit = Commit {
             jobs: self.in_doubt.iter().map(|run| self.draft[run].clone()).collect(),
             members: members.unsaved.iter().filter_map(|name| members.get(name)).cloned().collect(),
-            departed: members.unsaved.iter().filter(|it| members.get(it).is_none()).cloned().collect(),
+            departed: members
+                .unsaved
+                .iter()
+                .filter(|it| members.get(it).is_none())
+                .cloned()
+                .collect(),
             incidents: self.docket.unsaved.values().cloned().collect(),
             forgotten: self.ended.keys().take(surplus).copied().collect(),
         };

@@ -28,6 +28,6 @@ pub use incident::{Culprit, Incident, Kind};
 pub use job::{Job, Origin, Outcome, Owner, Phase};
 pub use members::Member;
 pub use orders::{Launch, Orders, Ring, Route};
-pub use vigil::{PeerSigns, RankSigns, Vigil};
 pub use status::{JobState, JobStatus, NodeState, NodeStatus, RankStatus};
 pub use time::{Now, Short, WallTime};
+pub use vigil::{PeerSigns, RankSigns, Vigil};

@@ -189,3 +189,12 @@ pub struct Gateway {
     /// The newest epoch whose engine has given a new token.
     pub gave_token: Epoch,
 }
+
+impl Gateway {
+    /// One that has been replaced may yet speak, and takes nothing back.
+    pub(crate) fn update(&mut self, news: Self) {
+        self.answered = self.answered.max(news.answered);
+        self.gave_token = self.gave_token.max(news.gave_token);
+        self.url = news.url;
+    }
+}

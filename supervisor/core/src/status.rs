@@ -94,11 +94,14 @@ impl Nodes {
         let Member { name, host, pid, address, is_drained, quarantine, .. } = member.clone();
         let report = self.report(&name);
         let unkillable = report.and_then(|report| report.unkillable);
-        let reason = unkillable.map(|pid| format!("even SIGKILL does not end pid {pid}")).or(quarantine);
+        let reason =
+            unkillable.map(|pid| format!("even SIGKILL does not end pid {pid}")).or(quarantine);
         let state = match report.filter(|_| self.silence(now, &name) < HEARD_WITHIN) {
             None if self.witness(now, &name, HEARD_WITHIN / 2).is_some() => NodeState::Unreachable,
             None => NodeState::Lost,
-            Some(it) if is_drained && it.processes.values().any(|it| it.is_alive()) => NodeState::Draining,
+            Some(it) if is_drained && it.processes.values().any(|it| it.is_alive()) => {
+                NodeState::Draining
+            }
             Some(_) if is_drained => NodeState::Drained,
             Some(_) if reason.is_some() => NodeState::Quarantined,
             Some(report) if report.is_spare => NodeState::Spare,
@@ -154,7 +157,9 @@ impl Scene<'_> {
             (Phase::Waiting(_), _) if self.job.epoch == Epoch(0) && self.now < FRESH => {
                 (under_way, None)
             }
-            (Phase::Waiting(why) | Phase::Vacating(why), _) => (JobState::Waiting, Some(why.clone())),
+            (Phase::Waiting(why) | Phase::Vacating(why), _) => {
+                (JobState::Waiting, Some(why.clone()))
+            }
             (_, Some(why)) => (JobState::Waiting, Some(why)),
             (Phase::Running, None) => (JobState::Running, None),
             (_, None) => (under_way, None),

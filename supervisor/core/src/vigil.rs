@@ -39,8 +39,8 @@ pub struct RankSigns {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PeerSigns {
     pub silence: Duration,
-    /// Since it last said that its ranks of this run are there.
-    pub unvouched: Duration,
+    /// Its last probe said that its ranks of this run are there.
+    pub has_ranks: bool,
 }
 
 impl Vigil {
@@ -54,10 +54,13 @@ impl Vigil {
             return None;
         }
         let because = |reason| Abandonment { reason, lost: None, frozen: None };
-        let is_moving = ranks.iter().all(|rank| rank.finished_age.is_some_and(|age| age < self.silent));
+        let is_moving =
+            ranks.iter().all(|rank| rank.finished_age.is_some_and(|age| age < self.silent));
         let peers = || self.peers.iter().filter(|_| !is_moving).map(|name| (name, peer(name)));
 
-        if let Some(RankSigns { rank, silence, .. }) = ranks.iter().find(|it| it.silence >= self.silent) {
+        if let Some(RankSigns { rank, silence, .. }) =
+            ranks.iter().find(|it| it.silence >= self.silent)
+        {
             let reason = format!("rank {rank} was frozen for {}", Short(*silence));
             return Some(Abandonment { frozen: Some(*rank), ..because(reason) });
         }
@@ -65,7 +68,7 @@ impl Vigil {
             let reason = format!("node {name} was silent for {}", Short(signs.silence));
             return Some(Abandonment { lost: Some(name.clone()), ..because(reason) });
         }
-        if let Some((name, _)) = peers().find(|(_, signs)| signs.unvouched >= self.silent) {
+        if let Some((name, _)) = peers().find(|(_, signs)| !signs.has_ranks) {
             return Some(because(format!("the ranks on node {name} were gone")));
         }
         let broken = ranks.iter().find(|it| it.has_failed || it.waited >= self.patience)?;

@@ -2,6 +2,8 @@
 //!
 //! Read by hand, as a node does this many times a second and needs only a few fields.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::OwnedFd;
@@ -21,6 +23,10 @@ pub struct Identity {
 impl Identity {
     pub fn of(pid: u32) -> Option<Self> {
         Some(Self { boot_id: boot_id(), pid, start_ticks: Stat::of(pid)?.start_ticks })
+    }
+
+    pub fn lives(&self) -> bool {
+        Stat::of(self.pid).is_some_and(|it| it.start_ticks == self.start_ticks && it.state != 'Z')
     }
 
     pub fn is_of_this_boot(&self) -> bool {
@@ -105,6 +111,13 @@ pub fn marked_with(name: &str, value: &str) -> Vec<u32> {
     all().filter(|pid| fs::read(format!("/proc/{pid}/environ")).is_ok_and(has_mark)).collect()
 }
 
+/// Our own environment, less what is not UTF-8.
+pub fn text_variables() -> BTreeMap<String, String> {
+    let text =
+        |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
+    std::env::vars_os().filter_map(text).collect()
+}
+
 /// The pid last given out. While it stands still, no tree has grown.
 pub fn newest_pid() -> Option<u32> {
     fs::read_to_string("/proc/loadavg").ok()?.split_ascii_whitespace().last()?.parse().ok()
@@ -122,8 +135,10 @@ fn all() -> impl Iterator<Item = u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+/// Pids mean something only within one boot and one namespace.
 fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
 }
 
 #[cfg(test)]

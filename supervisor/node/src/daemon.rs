@@ -15,10 +15,13 @@ use tonic::transport::Server;
 use crate::keeper::protocol::{Ending, Order, State};
 use crate::kept::Kept;
 use crate::launcher::Launcher;
+use crate::owners::Owners;
 use crate::ports::FreePorts;
+use crate::probes::Probes;
 use crate::shared_memory::SharedMemory;
 use crate::token::Token;
-use crate::{Config, rendezvous, uplink};
+use crate::vigil::Vigils;
+use crate::{Config, rendezvous, uplink, vigil};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 /// A longer gap between samples was our own pause, which counts against no rank.
@@ -28,6 +31,8 @@ const HISTORY: usize = 256;
 
 pub(crate) enum Event {
     Orders(Orders),
+    /// The stream to the controller has broken.
+    Alone,
     Of(Token, News),
 }
 
@@ -44,6 +49,9 @@ pub(crate) struct Daemon {
     kept: Vec<Kept>,
     orders: Orders,
     ports: FreePorts,
+    probes: Probes,
+    vigils: Vigils,
+    owners: Owners,
     events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
     reports: watch::Sender<Report>,
     last_sample: Instant,
@@ -52,21 +60,33 @@ pub(crate) struct Daemon {
 
 impl Daemon {
     pub async fn start(config: Config) -> io::Result<Self> {
-        let Config { home, name, address, program, controller, revive_controller } = config;
+        let Config { home, name, machine, address, program, controller, revive_controller, .. } =
+            config;
+        let folder = home.node_folder(&name);
+        let vigils = Vigils::resume(&folder);
+        let mut probes = Probes::open(&folder, name.clone(), &address, config.probe_key)?;
+        probes.aim(&vigils.watch().peers);
         let identity = Report {
             name: name.clone(),
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             pid: std::process::id(),
             incarnation: crate::random(),
             address: address.clone(),
+            machine,
+            probe_port: probes.port()?.into(),
+            gpus: config.gpus,
+            is_spare: config.is_spare,
             ..Report::default()
         };
-        let shared_memory = SharedMemory { links: home.node_folder(&name) };
+        let shared_memory = SharedMemory { links: folder };
         let mut daemon = Self {
             launcher: Launcher { home, node: name, address, program, shared_memory },
             kept: Vec::new(),
             orders: Orders::default(),
             ports: FreePorts::default(),
+            probes,
+            vigils,
+            owners: Owners::default(),
             events: mpsc::channel(1024),
             reports: watch::Sender::new(identity),
             last_sample: Instant::now(),
@@ -126,15 +146,23 @@ impl Daemon {
 
     fn sample(&mut self, is_tick: bool) {
         let last = std::mem::replace(&mut self.last_sample, Instant::now());
-        let elapsed = (self.last_sample - last).min(LONGEST_GAP);
+        let gap = self.last_sample - last;
+        let elapsed = gap.min(LONGEST_GAP);
         let newest_pid = if is_tick { process::newest_pid() } else { self.newest_pid };
         let may_have_grown = std::mem::replace(&mut self.newest_pid, newest_pid) != newest_pid;
         self.kept.iter_mut().for_each(|kept| kept.sample(elapsed, may_have_grown));
+        self.probes.listen(elapsed, gap > 2 * LONGEST_GAP);
+        self.vigils.keep(elapsed, &mut self.kept, &self.probes);
+        if is_tick {
+            self.probes.hail(|| vigil::intact_runs(&self.kept));
+        }
     }
 
     fn hear(&mut self, event: Event) {
         let (token, news) = match event {
+            Event::Orders(orders) if orders.term < self.orders.term => return,
             Event::Orders(orders) => return self.obey(orders),
+            Event::Alone => return self.vigils.begin(),
             Event::Of(token, news) => (token, news),
         };
         let Some(kept) = self.kept.iter_mut().find(|kept| kept.token == token) else { return };
@@ -164,6 +192,9 @@ impl Daemon {
         self.ports
             .refresh(|port| orders.launches.iter().any(|launch| launch.ports.contains(&port)));
         self.launcher.shared_memory.keep_only(|run| orders.runs.contains(&run));
+        self.vigils.relieve(orders.watch.clone().unwrap_or_default());
+        self.probes.aim(&self.vigils.watch().peers);
+        self.owners.watch(&orders.owners);
         self.orders = orders;
     }
 
@@ -191,12 +222,16 @@ impl Daemon {
             let is_superseded =
                 Slot { launch: slot.launch, ..other } == slot && other.launch >= slot.launch;
             let is_in_the_way = other.part == slot.part && !kept.is_wanted && !kept.is_gone();
-            !is_superseded && !is_in_the_way
+            let is_given_up = other.run == slot.run && kept.is_wanted && kept.is_abandoned();
+            !is_superseded && !is_in_the_way && !is_given_up
         })
     }
 
     fn report(&self) {
         self.reports.send_modify(|report| {
+            report.peers = self.probes.report();
+            report.owners = self.owners.report();
+            report.unkillable = self.kept.iter().find_map(Kept::unkillable);
             report.free_ports.clone_from(&self.ports.0);
             report.processes =
                 self.kept.iter().filter(|kept| !kept.is_history()).map(Kept::report).collect();

@@ -19,15 +19,21 @@ use crate::vitals::Vitals;
 /// How long a death stays in reports once nobody wants the process, for blame to weigh it.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// SIGKILL takes longer only on a process that a driver or a dead mount holds in the kernel.
+const UNKILLABLE_AFTER: Duration = Duration::from_secs(30);
+
 pub(crate) struct Kept {
     pub token: Token,
     /// The last orders listed it.
     pub is_wanted: bool,
     /// What it last said, even if it has since hung up.
     pub sdk: Option<RankState>,
+    abandoned: Option<pb::Abandonment>,
     pub ring: watch::Sender<RingOrder>,
     state: State,
     vitals: Option<Vitals>,
+    /// How long it has outlived the order to kill it.
+    overdue: Duration,
     /// Until its keeper has exited.
     orders: Option<watch::Sender<Option<Order>>>,
 }
@@ -60,7 +66,17 @@ impl Kept {
         let state =
             State { is_gone: ending.is_some(), exit: ending.map(Exit::now), ..State::default() };
         let ring = watch::Sender::default();
-        Self { token, is_wanted: true, sdk: None, ring, state, vitals: None, orders: None }
+        Self {
+            token,
+            is_wanted: true,
+            sdk: None,
+            abandoned: None,
+            overdue: Duration::ZERO,
+            ring,
+            state,
+            vitals: None,
+            orders: None,
+        }
     }
 
     pub fn is_gone(&self) -> bool {
@@ -76,6 +92,10 @@ impl Kept {
         !self.is_wanted && !self.has_keeper() && self.is_gone() && is_old
     }
 
+    pub fn unkillable(&self) -> Option<u32> {
+        self.state.pid.filter(|_| !self.is_gone() && self.overdue >= UNKILLABLE_AFTER)
+    }
+
     pub fn order(&self, order: Order) {
         let is_new = |pending: &mut Option<Order>| {
             *pending != Some(Order::Dismiss) && pending.replace(order) != Some(order)
@@ -83,6 +103,16 @@ impl Kept {
         if self.orders.as_ref().is_some_and(|orders| orders.send_if_modified(is_new)) {
             process::signal(self.state.keeper, Signal::CONT);
         }
+    }
+
+    /// Ends it on the node's own authority.
+    pub fn abandon(&mut self, account: pb::Abandonment) {
+        self.abandoned = Some(account);
+        self.order(Order::Dismiss);
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned.is_some()
     }
 
     pub fn hear(&mut self, state: State) {
@@ -111,6 +141,9 @@ impl Kept {
         self.state.age += elapsed;
         if let Some(exit) = &mut self.state.exit {
             exit.age += elapsed;
+        }
+        if self.orders.as_ref().is_none_or(|orders| *orders.borrow() == Some(Order::Dismiss)) {
+            self.overdue += elapsed;
         }
         if !self.has_keeper() {
             self.sweep();
@@ -144,6 +177,7 @@ impl Kept {
             age_ms: millis(self.state.age),
             exit,
             sdk: self.sdk.clone(),
+            abandoned: self.abandoned.clone(),
             ..self.vitals.as_ref().map(Vitals::report).unwrap_or_default()
         }
     }

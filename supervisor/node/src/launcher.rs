@@ -8,12 +8,13 @@ use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use ringkeeper_host::Home;
-use ringkeeper_host::process::Identity;
+use ringkeeper_host::process::text_variables;
+use ringkeeper_proto::node::Launch;
 use ringkeeper_proto::node::slot::Part;
-use ringkeeper_proto::node::{Launch, Owner};
 use ringkeeper_proto::{env, local};
 
 use crate::keeper::protocol::{Charge, Link};
+use crate::owners::identity;
 use crate::shared_memory::SharedMemory;
 use crate::token::Token;
 
@@ -66,7 +67,8 @@ impl Launcher {
     fn charge(&self, token: Token, launch: &Launch) -> Charge {
         let slot = token.slot;
         let text = |path: PathBuf| path.display().to_string();
-        let mut env = launch.env.clone();
+        let mut env = launch.inherited.clone().map_or_else(text_variables, |it| it.variables);
+        env.extend(launch.env.clone());
         let beside_us = self.program.parent().map(|folder| text(folder.into()));
         let path = env.remove("PATH").or_else(|| std::env::var("PATH").ok());
         let path: Vec<_> = path.into_iter().chain(beside_us).collect();
@@ -96,10 +98,12 @@ impl Launcher {
                 )
             }
         };
-        let identity = |Owner { boot_id, pid, start_ticks }| Identity { boot_id, pid, start_ticks };
+        // A job that needs no file of its own need not be copied to every machine.
+        let folder = PathBuf::from(&launch.folder);
+        let is_elsewhere = launch.inherited.is_none() && !folder.is_dir();
         Charge {
             command,
-            folder: launch.folder.clone().into(),
+            folder: if is_elsewhere { self.home.root().into() } else { folder },
             env,
             owner: launch.owner.clone().map(identity),
             log: self.home.run_logs(slot.run).join(format!("{log}.log")),

@@ -1,16 +1,20 @@
 //! The node daemon, which launches and watches ranks, and the keepers that it puts over them.
 //!
-//! A node judges nothing: it reports what is, and makes true what it is ordered.
+//! A node reports what is, and makes true what it is ordered. It judges only while it has no
+//! controller, and then only whether to end its ranks.
 
 mod daemon;
 pub mod keeper;
 mod kept;
 mod launcher;
+mod owners;
 mod ports;
+mod probes;
 mod rendezvous;
 mod shared_memory;
 mod token;
 mod uplink;
+mod vigil;
 mod vitals;
 
 use std::io;
@@ -22,8 +26,15 @@ use tonic::transport::Channel;
 pub struct Config {
     pub home: Home,
     pub name: String,
-    /// Where its ranks listen.
+    /// The same for all nodes of one home.
+    pub machine: String,
+    /// The IP address, on the ring's network, at which its ranks listen.
     pub address: String,
+    /// The same in the whole cluster.
+    pub probe_key: [u8; 32],
+    pub gpus: Vec<String>,
+    /// It only stands in for nodes that a job has lost.
+    pub is_spare: bool,
     /// The `supervisor` binary, which is also the keeper and the gateway.
     pub program: PathBuf,
     pub controller: Channel,

@@ -22,9 +22,15 @@ pub(crate) struct Vitals {
     snapshot: Snapshot,
     heartbeat_age: Duration,
     /// In the order of the snapshot's counters.
-    counter_ages: Vec<Duration>,
+    counter_ages: Vec<CounterAges>,
     window: Window,
     idle: Duration,
+}
+
+#[derive(Default)]
+struct CounterAges {
+    either: Duration,
+    finished: Duration,
 }
 
 #[derive(Default)]
@@ -84,11 +90,22 @@ impl Vitals {
         } else {
             Duration::ZERO
         };
-        let age = |counters| {
-            let unchanged = old.counters.iter().position(|before| before == counters);
-            unchanged.map_or(Duration::ZERO, |index| self.counter_ages[index] + elapsed)
+        let ages = |now: &ringkeeper_page::Counters| {
+            let mut before = old.counters.iter().zip(&self.counter_ages);
+            let still = |it: &ringkeeper_page::Counters| (it.pid, it.communicator, it.finished);
+            before.find(|(it, _)| still(it) == still(now)).map_or_else(
+                CounterAges::default,
+                |(it, ages)| {
+                    let either = if it.entered == now.entered {
+                        ages.either + elapsed
+                    } else {
+                        Duration::ZERO
+                    };
+                    CounterAges { either, finished: ages.finished + elapsed }
+                },
+            )
         };
-        self.counter_ages = new.counters.iter().map(age).collect();
+        self.counter_ages = new.counters.iter().map(ages).collect();
         self.snapshot = new;
     }
 
@@ -138,7 +155,8 @@ impl Vitals {
                 entered: it.entered,
                 finished: it.finished,
                 latest: it.latest.as_ref().map(ToString::to_string),
-                age_ms: millis(*age),
+                age_ms: millis(age.either),
+                finished_age_ms: millis(age.finished),
             });
         Process {
             stopped: stopped.rev().max_by_key(|stopped| stopped.age_ms),

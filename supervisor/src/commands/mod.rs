@@ -2,6 +2,8 @@
 
 pub mod check;
 pub mod down;
+pub mod drain;
+pub mod hold;
 pub mod incidents;
 pub mod init;
 pub mod logs;

@@ -1,7 +1,7 @@
 //! `supervisor status`
 
 use ringkeeper_host::Home;
-use ringkeeper_proto::operator::{Job, Status};
+use ringkeeper_proto::operator::{Job, Node, Status};
 
 use crate::client::{Client, has_ended};
 use crate::failure::Failure;
@@ -39,6 +39,9 @@ fn show_job(job: &Job) {
     if let Some(url) = &job.url {
         print::line(format_args!("  serves {url}/v1 (gateway pid {})", or_dash(job.gateway_pid)));
     }
+    if let Some(left) = job.held_for_ms {
+        print::line(format_args!("  held: no verdicts for another {}", print::millis(left)));
+    }
     if let Some(checkpoint) = &job.checkpoint {
         let age = print::millis(checkpoint.age_ms);
         print::line(format_args!("  newest checkpoint: step {}, {age} old", checkpoint.step));
@@ -61,13 +64,32 @@ fn show_daemons(status: &Status) {
             "No controller answers, so this is the last record. `supervisor up` resumes from it."
         });
     };
-    print::line(format_args!("controller (pid {})", controller.pid));
+    print::line(format_args!(
+        "controller on {} (pid {})",
+        plain(&controller.machine),
+        controller.pid
+    ));
+    if !controller.standbys.is_empty() {
+        let machines: Vec<_> = controller.standbys.iter().map(|it| plain(&it.machine)).collect();
+        print::line(format_args!("  standing by: {}", machines.join(" ")));
+    }
     if let Some(error) = &controller.store_error {
         print::line(format_args!("  can start nothing: {error}"));
     }
-    let nodes = status
-        .nodes
-        .iter()
-        .map(|it| [plain(&it.name), it.state.clone(), plain(&it.host), it.pid.to_string()]);
-    print::table(["NODE", "STATE", "HOST", "PID"], nodes);
+    let row = |node: &Node| {
+        let why = node.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        let (pid, gpus) = (node.pid.to_string(), node.gpus.len().to_string());
+        [
+            plain(&node.name),
+            plain(&node.host),
+            node.address.clone(),
+            pid,
+            gpus,
+            node.state.clone() + &why,
+        ]
+    };
+    print::table(
+        ["NODE", "HOST", "RING ADDRESS", "PID", "GPUS", "STATE"],
+        status.nodes.iter().map(row),
+    );
 }

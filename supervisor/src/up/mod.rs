@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ringkeeper_host::Home;
-use ringkeeper_proto::operator::{FollowRequest, Job, Receipt, Submission};
+use ringkeeper_host::process::{Identity, text_variables};
+use ringkeeper_proto::operator::{FollowRequest, Job, Owner, Receipt, Submission};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
@@ -82,14 +83,15 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
 }
 
 async fn submit(client: &Client<'_>, job: &Loaded, detach: bool) -> Result<Receipt, Failure> {
-    let env = std::env::vars_os()
-        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let us = Identity::of(std::process::id()).filter(|_| !detach);
     let submission = Submission {
         path: job.setting.path.clone(),
         text: job.file.text().into(),
         vars: job.setting.vars.clone(),
-        env: env.collect(),
-        owner_pid: (!detach).then(std::process::id),
+        env: text_variables(),
+        owner: us.map(|Identity { boot_id, pid, start_ticks }| Owner { boot_id, pid, start_ticks }),
+        machine: crate::daemons::LOCAL_NODE.into(),
+        checkpoints: job.setting.checkpoints.clone(),
     };
     let receipt = client.call(async |api| api.submit(submission.clone()).await).await?;
     if receipt.existing {

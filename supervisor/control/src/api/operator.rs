@@ -1,17 +1,23 @@
 //! What the command line asks for.
 
+use std::time::Duration;
+
 use ringkeeper_core::spec::{JobFile, Setting, decode};
-use ringkeeper_core::{Origin, Owner, Refusal, RunId, Submitted};
-use ringkeeper_host::process::Identity;
+use ringkeeper_core::{Command, Input, NodeName, Origin, Refusal, RunId, Submitted};
 use ringkeeper_proto::operator::operator_server::Operator;
 use ringkeeper_proto::operator::{self as pb, Done, Receipt, Submission, Update};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status};
 
-use super::{Api, Outgoing, outgoing};
-use crate::driver::{Rejection, Request};
+use super::{Api, Outgoing, outgoing, retiring};
+use crate::driver::{Confirmation, Rejection, Request};
 use crate::wire;
+
+const LONGEST_HOLD: Duration = Duration::from_secs(7 * 24 * 3600);
+const FOLLOWED_INCIDENTS: usize = 100;
 
 type Call<T> = tonic::Request<T>;
 type Answer<T> = Result<Response<T>, Status>;
@@ -21,27 +27,51 @@ impl Operator for Api {
     type FollowStream = Outgoing<Update>;
 
     async fn submit(&self, call: Call<Submission>) -> Answer<Receipt> {
-        let Submission { path, text, vars, env, owner_pid } = call.into_inner();
-        let checkpoints = self.driver.home.checkpoints().display().to_string();
+        let Submission { path, text, vars, env, owner, machine, checkpoints } = call.into_inner();
         let setting = Setting { path, vars, checkpoints };
         let file = decode(text.as_bytes())
             .and_then(|text| JobFile::parse(&text, &setting))
             .map_err(|error| Status::invalid_argument(error.in_file(&setting.path)))?;
-        let mut origin = Origin { owner: owner_pid.map(owner).transpose()?, env, secret: [0; 32] };
+        let mut origin =
+            Origin { machine, owner: owner.map(wire::operator::owner), env, secret: [0; 32] };
         getrandom::fill(&mut origin.secret).map_err(|error| Status::internal(error.to_string()))?;
 
-        let submitted =
-            self.ask(|reply| Request::Submit(file.spec.into(), origin, reply)).await??;
-        Ok(Response::new(match submitted {
-            Submitted::New(run) => Receipt { run: run.0, existing: false },
-            Submitted::Existing(run) => Receipt { run: run.0, existing: true },
-        }))
+        let submit = |reply| Request::Submit(file.spec.into(), origin, reply);
+        let (submitted, confirmation) = self.ask(submit).await??;
+        let (Submitted::New(run) | Submitted::Existing(run)) = submitted;
+        let existing = submitted == Submitted::Existing(run);
+        if !existing && let Err(status) = stored(confirmation).await {
+            // Its submitter is told that it failed, so it must not start when the store is back.
+            let stop = Command::Stop { run, reason: "it could not be stored".into() };
+            self.tell(Request::Input(Input::Command(stop))).await?;
+            return Err(status);
+        }
+        Ok(Response::new(Receipt { run: run.0, existing }))
     }
 
     async fn stop(&self, call: Call<pb::StopRequest>) -> Answer<Done> {
         let pb::StopRequest { run, reason } = call.into_inner();
-        self.ask(|reply| Request::Stop(RunId(run), reason, reply)).await??;
-        Ok(Response::new(Done {}))
+        self.command(Command::Stop { run: RunId(run), reason }).await
+    }
+
+    async fn hold(&self, call: Call<pb::HoldRequest>) -> Answer<Done> {
+        let duration = Duration::from_millis(call.get_ref().duration_ms);
+        if duration > LONGEST_HOLD {
+            return Err(Status::invalid_argument("a hold lasts at most 7 days"));
+        }
+        self.command(Command::Hold(RunId(call.get_ref().run), duration)).await
+    }
+
+    async fn drain(&self, call: Call<pb::NodeRequest>) -> Answer<Done> {
+        self.command(Command::Drain(NodeName(call.into_inner().node))).await
+    }
+
+    async fn reinstate(&self, call: Call<pb::NodeRequest>) -> Answer<Done> {
+        self.command(Command::Reinstate(NodeName(call.into_inner().node))).await
+    }
+
+    async fn forget(&self, call: Call<pb::NodeRequest>) -> Answer<Done> {
+        self.command(Command::Forget(NodeName(call.into_inner().node))).await
     }
 
     async fn get_status(&self, call: Call<pb::StatusRequest>) -> Answer<pb::Status> {
@@ -57,19 +87,29 @@ impl Operator for Api {
     }
 
     async fn follow(&self, call: Call<pb::FollowRequest>) -> Answer<Self::FollowStream> {
-        let (sender, updates) = mpsc::channel(256);
-        self.tell(Request::Follow(RunId(call.get_ref().run), sender)).await?;
-        Ok(outgoing(ReceiverStream::new(updates)))
+        let (run, (sender, updates)) = (RunId(call.get_ref().run), mpsc::channel(256));
+        self.tell(Request::Follow(run, sender)).await?;
+        // Read after subscribing, so that none falls between. With the store down, go on without.
+        let past = timeout(Duration::from_secs(1), self.driver.store.incidents(Some(run))).await;
+        let past = past.ok().and_then(Result::ok).unwrap_or_default();
+        let recent = &past[past.len().saturating_sub(FOLLOWED_INCIDENTS)..];
+        let mut recent: Vec<_> = recent.iter().map(wire::operator::incident).collect();
+        Ok(outgoing(ReceiverStream::new(updates).map(move |mut update: Update| {
+            update.incidents.append(&mut recent);
+            update
+        })))
     }
 }
 
-fn owner(pid: u32) -> Result<Owner, Status> {
-    let Identity { boot_id, pid, start_ticks } = Identity::of(pid).ok_or_else(|| {
-        Status::failed_precondition(
-            "the controller cannot see this command's process\nUse --detach.",
-        )
-    })?;
-    Ok(Owner { boot_id, pid, start_ticks })
+impl Api {
+    async fn command(&self, command: Command) -> Answer<Done> {
+        stored(self.ask(|reply| Request::Command(command, reply)).await?).await?;
+        Ok(Response::new(Done {}))
+    }
+}
+
+async fn stored(confirmation: Confirmation) -> Result<(), Status> {
+    Ok(confirmation.await.map_err(|_| retiring())?.map_err(Rejection::StoreDown)?)
 }
 
 impl From<Rejection> for Status {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringkeeper_core::{Commit, Incident, Job, Kind, Ledger, RunId};
+use ringkeeper_core::{Commit, Incident, Job, Kind, Ledger, Member, RunId};
 use rusqlite::types::Type;
 use rusqlite::{Connection, Error, Row, TransactionBehavior, params};
 use serde::Serialize;
@@ -60,7 +60,14 @@ impl Sqlite {
             let jobs = jobs.query_map([], |row| decode(row).map(|job: Job| (job.run, job)))?;
             let last: i64 =
                 db.query_row("SELECT ifnull(max(id), 0) FROM incidents", [], |row| row.get(0))?;
-            Ok(Ledger { jobs: jobs.collect::<Result<_, _>>()?, last_incident: last as u64 })
+            let mut members = db.prepare("SELECT json FROM members")?;
+            let members =
+                members.query_map([], |row| decode(row).map(|it: Member| (it.name.clone(), it)))?;
+            Ok(Ledger {
+                jobs: jobs.collect::<Result<_, _>>()?,
+                members: members.collect::<Result<_, _>>()?,
+                last_incident: last as u64,
+            })
         })
         .await
     }
@@ -78,6 +85,12 @@ impl Sqlite {
             }
             for run in &commit.forgotten {
                 db.execute("DELETE FROM jobs WHERE run = ?", [run.0 as i64])?;
+            }
+            for member in &commit.members {
+                db.execute("REPLACE INTO members VALUES (?, ?)", [&member.name.0, &encode(member)?])?;
+            }
+            for node in &commit.departed {
+                db.execute("DELETE FROM members WHERE name = ?", [&node.0])?;
             }
             for incident in &commit.incidents {
                 let is_jitter = incident.kind == Kind::Jitter;

@@ -1,16 +1,18 @@
 use std::time::Duration;
 
 use ringkeeper_core::signal::{
-    Breakage, Checkpoint, Counters, Ending, Exit, Offer, Process, Report, Sdk, Stopped,
+    Abandonment, Breakage, Checkpoint, Counters, Ending, Exit, Offer, Peer, Process, Report, Sdk,
+    Stopped,
 };
 use ringkeeper_core::{
-    Cluster, Epoch, Launch, NodeName, Owner, Part, Rank, Ring, RunId, Slot, WallTime,
+    Epoch, Launch, NodeName, Orders, Owner, Part, Rank, Ring, RunId, Slot, WallTime,
 };
 use ringkeeper_proto::node::exit::How;
 use ringkeeper_proto::node::{self as pb, slot};
-use ringkeeper_proto::rank;
+use ringkeeper_proto::{operator, rank};
 
 use super::millis;
+use crate::store::Term;
 
 pub(crate) fn report(report: pb::Report) -> Report {
     let processes =
@@ -23,6 +25,21 @@ pub(crate) fn report(report: pb::Report) -> Report {
         address: report.address,
         free_ports: report.free_ports.into_iter().filter_map(|port| port.try_into().ok()).collect(),
         processes: processes.collect(),
+        machine: report.machine,
+        probe_port: report.probe_port.try_into().unwrap_or(0),
+        gpus: report.gpus,
+        is_spare: report.is_spare,
+        peers: report.peers.into_iter().map(|(name, it)| (NodeName(name), peer(it))).collect(),
+        owners: report.owners.into_iter().map(|(run, lives)| (RunId(run), lives)).collect(),
+        unkillable: report.unkillable,
+    }
+}
+
+fn peer(peer: pb::Heard) -> Peer {
+    Peer {
+        silence: Duration::from_millis(peer.silence_ms),
+        was_heard: peer.was_heard,
+        hailed_for: Duration::from_millis(peer.hailed_for_ms),
     }
 }
 
@@ -33,6 +50,7 @@ fn process(process: pb::Process) -> Process {
         finished: it.finished,
         latest: it.latest,
         age: Duration::from_millis(it.age_ms),
+        finished_age: Duration::from_millis(it.finished_age_ms),
     });
     Process {
         pid: process.pid,
@@ -46,6 +64,11 @@ fn process(process: pb::Process) -> Process {
         step: process.step,
         counters: counters.collect(),
         sdk: process.sdk.map(sdk),
+        abandoned: process.abandoned.map(|pb::Abandonment { reason, lost, frozen }| Abandonment {
+            reason,
+            lost: lost.map(NodeName),
+            frozen: frozen.map(Rank),
+        }),
     }
 }
 
@@ -86,12 +109,30 @@ fn sdk(state: rank::RankState) -> Sdk {
     }
 }
 
-pub(crate) fn orders(cluster: &Cluster, node: &NodeName) -> pb::Orders {
+pub(crate) fn orders(orders: Orders, term: Term) -> pb::Orders {
+    let peers = orders.peers.into_iter().map(|it| pb::Peer {
+        name: it.name.0,
+        address: it.address,
+        port: it.probe_port.into(),
+    });
+    let vigils = orders.vigils.into_iter().map(|vigil| pb::Vigil {
+        run: vigil.run.0,
+        silent_ms: millis(vigil.silent),
+        patience_ms: millis(vigil.patience),
+        peers: vigil.peers.into_iter().map(|peer| peer.0).collect(),
+    });
     pb::Orders {
-        launches: cluster.orders(node).into_iter().map(launch).collect(),
+        term: term.0,
+        launches: orders.launches.into_iter().map(launch).collect(),
         retire: false,
-        runs: cluster.live_jobs().map(|job| job.run.0).collect(),
+        runs: orders.runs.into_iter().map(|run| run.0).collect(),
+        watch: Some(pb::Watch { peers: peers.collect(), vigils: vigils.collect() }),
+        owners: orders.owners.into_iter().map(|(run, it)| (run.0, owner(it))).collect(),
     }
+}
+
+fn owner(Owner { boot_id, pid, start_ticks }: Owner) -> operator::Owner {
+    operator::Owner { boot_id, pid, start_ticks }
 }
 
 fn launch(launch: Launch) -> pb::Launch {
@@ -102,11 +143,8 @@ fn launch(launch: Launch) -> pb::Launch {
         command: launch.command,
         folder: launch.folder,
         env: launch.env,
-        owner: launch.owner.map(|Owner { boot_id, pid, start_ticks }| pb::Owner {
-            boot_id,
-            pid,
-            start_ticks,
-        }),
+        inherited: launch.inherited.map(|variables| pb::Environment { variables }),
+        owner: launch.owner.map(owner),
         ring: launch.ring.map(ring),
         ports: launch.ports.into_iter().map(u32::from).collect(),
     }

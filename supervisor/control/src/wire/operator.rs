@@ -1,9 +1,10 @@
 use std::collections::BTreeSet;
 
-use ringkeeper_core::{Cluster, Incident, JobStatus};
+use ringkeeper_core::{Cluster, Incident, JobStatus, Owner};
 use ringkeeper_proto::operator as pb;
 
 use super::{millis, wall_time};
+use crate::store::Leadership;
 
 pub(crate) fn status(cluster: &Cluster, all_runs: bool) -> pb::Status {
     let mut names = BTreeSet::new();
@@ -16,8 +17,29 @@ pub(crate) fn status(cluster: &Cluster, all_runs: bool) -> pb::Status {
         state: node.state.to_string(),
         pid: node.pid,
         host: node.host,
+        address: node.address,
+        reason: node.reason,
+        gpus: node.gpus,
     });
     pb::Status { controller: None, nodes: nodes.collect(), jobs }
+}
+
+pub(crate) fn controller(leadership: &Leadership, store_error: Option<String>) -> pb::Controller {
+    let leader = leadership.leader.as_ref();
+    let standbys = leadership.members.iter().filter(|member| Some(*member) != leader);
+    pb::Controller {
+        pid: std::process::id(),
+        machine: leader.map(|leader| leader.machine.clone()).unwrap_or_default(),
+        term: leadership.term.0,
+        standbys: standbys
+            .map(|it| pb::Standby { machine: it.machine.clone(), pid: it.pid })
+            .collect(),
+        store_error: store_error.or_else(|| leadership.trouble.clone()),
+    }
+}
+
+pub(crate) fn owner(pb::Owner { boot_id, pid, start_ticks }: pb::Owner) -> Owner {
+    Owner { boot_id, pid, start_ticks }
 }
 
 pub(crate) fn job(job: JobStatus) -> pb::Job {
@@ -33,6 +55,7 @@ pub(crate) fn job(job: JobStatus) -> pb::Job {
         run: job.run.0,
         state: job.state.to_string(),
         reason: job.reason,
+        held_for_ms: job.held_for.map(millis),
         ending: job.is_ending,
         epoch: job.epoch.0,
         url: job.url,

@@ -49,7 +49,12 @@ impl Turn<'_> {
 
         let reason = match must_leave {
             Some(node) => format!("it is moving off node {node}"),
-            None if self.now.steady - *self.watch.could_grow_since.get_or_insert(self.now.steady) < GROW_AFTER => return,
+            None if self.now.steady
+                - *self.watch.could_grow_since.get_or_insert(self.now.steady)
+                < GROW_AFTER =>
+            {
+                return;
+            }
             None => format!("it is growing to {new_size} nodes"),
         };
         if self.job.cooperative && new_size == size {
@@ -81,7 +86,11 @@ impl Turn<'_> {
                 self.job.plan = plan;
                 self.job.homes = self.job.nodes().cloned().collect();
                 self.job.largest = self.job.largest.max(self.job.homes.len());
-                self.enter(if backoff.is_zero() { self.first_phase() } else { Phase::BackingOff(backoff) });
+                self.enter(if backoff.is_zero() {
+                    self.first_phase()
+                } else {
+                    Phase::BackingOff(backoff)
+                });
             }
             Err(reason) => {
                 self.job.plan = Plan::default();
@@ -91,7 +100,12 @@ impl Turn<'_> {
     }
 
     fn placer(&self) -> Placer<'_> {
-        Placer { job: self.job, nodes: self.nodes, other_jobs: self.other_jobs, now: self.now.steady }
+        Placer {
+            job: self.job,
+            nodes: self.nodes,
+            other_jobs: self.other_jobs,
+            now: self.now.steady,
+        }
     }
 
     fn most_nodes(&self) -> usize {

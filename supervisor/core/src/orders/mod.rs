@@ -52,7 +52,8 @@ pub(crate) fn orders<'a>(
     for (job, draft) in jobs {
         orders.runs.push(job.run);
         orders.launches.extend(launch::launches(job, draft, nodes, node));
-        if let Some(owner) = job.origin.owner.clone().filter(|_| job.origin.machine == node.machine) {
+        if let Some(owner) = job.origin.owner.clone().filter(|_| job.origin.machine == node.machine)
+        {
             orders.owners.insert(job.run, owner);
         }
         if let Some(neighbours) = neighbours(job, &node.name) {
@@ -77,7 +78,11 @@ fn neighbours<'a>(job: &'a Job, node: &NodeName) -> Option<BTreeSet<&'a NodeName
     let ring: Vec<_> = job.nodes().collect();
     let (place, size) = (ring.iter().position(|other| *other == node)?, ring.len());
     let distances = 1..=NEIGHBOURS_EACH_WAY.min(size / 2);
-    Some(distances.flat_map(|d| [ring[(place + d) % size], ring[(place + size - d) % size]]).collect())
+    Some(
+        distances
+            .flat_map(|d| [ring[(place + d) % size], ring[(place + size - d) % size]])
+            .collect(),
+    )
 }
 
 fn vigil(job: &Job, node: &NodeName, neighbours: BTreeSet<&NodeName>) -> Option<Vigil> {

@@ -37,7 +37,9 @@ impl Arranger<'_> {
         let at_home: Vec<_> = (0..pool.len().min(self.homes.len())).map(&mut take).collect();
         let size = at_home.iter().flatten().count() + chosen.len();
         let mut movers = at_home.iter().skip(size).flatten().copied().chain(chosen);
-        (0..size).filter_map(|place| at_home.get(place).copied().flatten().or_else(|| movers.next())).collect()
+        (0..size)
+            .filter_map(|place| at_home.get(place).copied().flatten().or_else(|| movers.next()))
+            .collect()
     }
 }
 
@@ -80,9 +82,12 @@ impl Search<'_> {
             }
             Topology::Ring => {
                 let later = homes.get(place + 1..self.size.min(homes.len())).unwrap_or_default();
-                let mut options: Vec<_> = (0..self.pool.len()).filter(|it| !self.chosen.contains(it)).collect();
+                let mut options: Vec<_> =
+                    (0..self.pool.len()).filter(|it| !self.chosen.contains(it)).collect();
                 let node = |index: &usize| self.pool[*index];
-                options.sort_by_cached_key(|it| (homes.get(place) != Some(node(it)), later.contains(node(it))));
+                options.sort_by_cached_key(|it| {
+                    (homes.get(place) != Some(node(it)), later.contains(node(it)))
+                });
                 options
             }
         }
@@ -95,7 +100,12 @@ impl Search<'_> {
         cuts.is_empty()
             || match self.arranger.topology {
                 Topology::Mesh => self.chosen.iter().all(reaches),
-                Topology::Ring => self.chosen.last().into_iter().chain(self.chosen.first().filter(|_| closes)).all(reaches),
+                Topology::Ring => self
+                    .chosen
+                    .last()
+                    .into_iter()
+                    .chain(self.chosen.first().filter(|_| closes))
+                    .all(reaches),
             }
     }
 }
@@ -105,11 +115,18 @@ mod tests {
     use super::*;
 
     /// Nodes are letters.
-    fn arrange(topology: Topology, homes: &str, pool: &str, cuts: &[&str], size: usize) -> Option<String> {
+    fn arrange(
+        topology: Topology,
+        homes: &str,
+        pool: &str,
+        cuts: &[&str],
+        size: usize,
+    ) -> Option<String> {
         let names = |text: &str| text.chars().map(|c| NodeName(c.into())).collect::<Vec<_>>();
         let cuts = cuts.iter().map(|cut| pair(&names(cut)[0], &names(cut)[1])).collect();
         let (homes, pool) = (names(homes), names(pool));
-        let order = Arranger { homes: &homes, cuts: &cuts, topology }.arrange(&pool.iter().collect::<Vec<_>>(), size)?;
+        let order = Arranger { homes: &homes, cuts: &cuts, topology }
+            .arrange(&pool.iter().collect::<Vec<_>>(), size)?;
         Some(order.into_iter().map(|index| pool[index].0.as_str()).collect())
     }
 

@@ -42,7 +42,8 @@ impl<'a> Placer<'a> {
         candidates.sort_by_cached_key(|Candidate { report, fitness, .. }| {
             let home = self.job.homes.iter().position(|home| *home == report.name);
             // A server's address should be on the machine where its user asked for it.
-            let is_away = self.job.spec.serve.is_some() && report.machine != self.job.origin.machine;
+            let is_away =
+                self.job.spec.serve.is_some() && report.machine != self.job.origin.machine;
             (*fitness, home.unwrap_or(usize::MAX), is_away, tenants(&report.name).len())
         });
         (candidates, obstacles)

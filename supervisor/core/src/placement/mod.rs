@@ -42,27 +42,39 @@ impl<'a> Placer<'a> {
         let cuts = self.nodes.cut_pairs(self.now, spec.timeouts.silent);
         let arranger = Arranger { homes: &self.job.homes, cuts: &cuts, topology: spec.topology };
         for worst in [Fitness::Spare, Fitness::LastResort] {
-            for size in spec.nodes.iter().rev().map(|size| *size as usize).filter(|size| *size <= candidates.len()) {
+            for size in spec
+                .nodes
+                .iter()
+                .rev()
+                .map(|size| *size as usize)
+                .filter(|size| *size <= candidates.len())
+            {
                 // A spare stands in for a node that the job has had, and never makes it larger.
                 let may_use = |it: &&Candidate| {
-                    it.fitness <= worst && (it.fitness != Fitness::Spare || size <= self.job.largest)
+                    it.fitness <= worst
+                        && (it.fitness != Fitness::Spare || size <= self.job.largest)
                 };
                 let pool: Vec<_> = candidates.iter().filter(may_use).collect();
                 let names: Vec<_> = pool.iter().map(|it| &it.report.name).collect();
                 if let Some(order) = arranger.arrange(&names, size) {
-                    return Ok(Choice(order.into_iter().map(|index| pool[index].clone()).collect()));
+                    return Ok(Choice(
+                        order.into_iter().map(|index| pool[index].clone()).collect(),
+                    ));
                 }
             }
         }
 
-        let spares = candidates.iter().filter(|it| it.fitness == Fitness::Spare && self.job.largest == 0);
+        let spares =
+            candidates.iter().filter(|it| it.fitness == Fitness::Spare && self.job.largest == 0);
         obstacles.extend(spares.map(|it| format!("{} is a spare", it.report.name)));
         obstacles.extend(cuts.iter().map(|(a, b)| format!("the link between {a} and {b} is down")));
         obstacles.truncate(8);
         let (needed, members) = (spec.nodes[0], self.nodes.members.iter().len());
         let needs = format!("it needs {needed} node{}", if needed == 1 { "" } else { "s" });
         Err(if obstacles.is_empty() {
-            format!("{needs}, and the cluster has {members} (see `supervisor invite` and --local-nodes)")
+            format!(
+                "{needs}, and the cluster has {members} (see `supervisor invite` and --local-nodes)"
+            )
         } else {
             format!("{needs}, but {}", obstacles.join("; "))
         })
@@ -79,7 +91,11 @@ impl<'a> Placer<'a> {
         let hosts = choice.0.iter().flat_map(|node| std::iter::repeat_n(node, per_node));
         let seat = |(rank, node): (Rank, &Candidate)| {
             let Report { name, incarnation, .. } = node.report;
-            let old = job.plan.seats.get(rank.0 as usize).filter(|old| old.node == *name && old.gpus == node.gpus);
+            let old = job
+                .plan
+                .seats
+                .get(rank.0 as usize)
+                .filter(|old| old.node == *name && old.gpus == node.gpus);
             let kept = old.filter(|old| same_size && survives(rank) && self.lives(rank, old));
             kept.cloned().unwrap_or_else(|| Seat {
                 node: name.clone(),

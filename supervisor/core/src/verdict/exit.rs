@@ -10,7 +10,9 @@ pub(super) fn exited(scene: &Scene) -> Option<Verdict> {
     let exits: Vec<_> = scene
         .known()
         .filter_map(|seen| {
-            let exit = seen.process.exit.as_ref().filter(|_| seen.process.abandoned.is_none())?;
+            // What its node did to it, for want of a controller, is judged later.
+            let is_own_fault = |exit: &&Exit| !exit.ordered || seen.process.abandoned.is_none();
+            let exit = seen.process.exit.as_ref().filter(is_own_fault)?;
             (exit.how != Ending::SUCCESS || exit.ordered || is_needed(scene, seen))
                 .then(|| (scene.culprit(seen), exit))
         })

@@ -33,5 +33,9 @@ pub(super) fn down(scene: &Scene) -> Option<Verdict> {
 fn describe(scene: &Scene, Cut { from, to, age }: &Cut) -> String {
     let target = scene.nodes.members.get(to);
     let target = target.map(|it| format!(" ({}, UDP port {})", it.address, it.probe_port));
-    format!("nothing from node {from} reached node {to}{} for {}", target.unwrap_or_default(), Short(*age))
+    format!(
+        "nothing from node {from} reached node {to}{} for {}",
+        target.unwrap_or_default(),
+        Short(*age)
+    )
 }

@@ -52,7 +52,11 @@ impl Verdict {
         self.evidence.push(format!("{} {deed}", scene.nodes.culprit(node, None, None)));
         for (rank, seat) in scene.job.seats().filter(|(_, seat)| seat.node == *node) {
             let process = scene.nodes.process(node, scene.job.slot(Part::Rank(rank), seat));
-            self.culprits.push(scene.nodes.culprit(node, Some(rank), process.and_then(|it| it.pid)));
+            self.culprits.push(scene.nodes.culprit(
+                node,
+                Some(rank),
+                process.and_then(|it| it.pid),
+            ));
         }
     }
 

@@ -11,7 +11,8 @@ const AFTERGLOW: Duration = Duration::from_millis(400);
 
 pub(super) fn lost(scene: &Scene) -> Option<Verdict> {
     let timeout = scene.job.spec.timeouts.silent;
-    let unheard = scene.job.nodes().filter(|node| scene.nodes.silence(scene.now, node) + TOGETHER >= timeout);
+    let unheard =
+        scene.job.nodes().filter(|node| scene.nodes.silence(scene.now, node) + TOGETHER >= timeout);
     let lost: Vec<_> = unheard.map(|node| (node, silence_to_all(scene, node))).collect();
     let longest = lost.iter().map(|(_, silence)| *silence).max()?;
     if longest < timeout || is_moving(scene, timeout - AFTERGLOW) {
@@ -62,7 +63,8 @@ pub(super) fn forgotten(scene: &Scene) -> Option<Verdict> {
 
 /// What nodes saw while there was no controller, if nothing better is known.
 pub(super) fn abandoned(scene: &Scene) -> Option<Verdict> {
-    let accounts = || scene.known().filter_map(|seen| Some((seen, seen.process.abandoned.as_ref()?)));
+    let accounts =
+        || scene.known().filter_map(|seen| Some((seen, seen.process.abandoned.as_ref()?)));
     let ages = accounts().map(|(seen, _)| seen.process.exit.as_ref().map(|exit| exit.age));
     let age = ages.max()?.unwrap_or_default();
 

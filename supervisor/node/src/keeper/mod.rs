@@ -195,9 +195,8 @@ async fn until(deadline: Option<Instant>) {
     }
 }
 
-/// An owner on another machine is the controller's to watch.
 async fn ended(owner: Option<Identity>) {
-    let Some(owner) = owner.filter(Identity::is_of_this_boot) else { return pending().await };
+    let Some(owner) = owner else { return pending().await };
     let Some(process) = owner.watch() else { return };
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
     match unsafe { AsyncFd::register_with_interest(process, Interest::READABLE) } {

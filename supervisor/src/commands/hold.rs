@@ -1,0 +1,48 @@
+//! `supervisor hold`
+
+use std::time::Duration;
+
+use ringkeeper_core::Short;
+use ringkeeper_host::Home;
+use ringkeeper_proto::operator::HoldRequest;
+
+use crate::client::{Client, has_ended, named};
+use crate::failure::Failure;
+use crate::print;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: supervisor hold chat --for 15m")]
+pub struct Args {
+    /// The job's name [default: every job]
+    job: Option<String>,
+    /// How long, such as 90s or 1h
+    #[arg(long = "for", value_name = "DURATION", default_value = "10m")]
+    duration: humantime::Duration,
+    /// End the hold now
+    #[arg(long, conflicts_with = "duration")]
+    release: bool,
+}
+
+pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
+    let client = Client::new(home);
+    let mut jobs = named(client.status(false).await?.jobs, args.job.as_deref())?;
+    jobs.retain(|job| !has_ended(job));
+    if jobs.is_empty() {
+        return Err(Failure::bad_input(
+            "there is no running job to hold\n`supervisor status` lists the jobs.",
+        ));
+    }
+    let duration = if args.release { Duration::ZERO } else { *args.duration };
+    for job in jobs {
+        let request = HoldRequest {
+            run: job.run,
+            duration_ms: duration.as_millis().try_into().unwrap_or(u64::MAX),
+        };
+        client.call(async |api| api.hold(request).await).await?;
+        print::line(match (print::plain(&job.name), duration) {
+            (name, Duration::ZERO) => format!("{name} is judged again."),
+            (name, _) => format!("Nothing in {name} counts as a fault for {}.", Short(duration)),
+        });
+    }
+    Ok(())
+}
