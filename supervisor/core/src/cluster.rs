@@ -151,7 +151,8 @@ impl Cluster {
     /// Adds a run, which the next step offers to the store.
     pub fn submit(&mut self, spec: JobSpec, origin: Origin) -> Result<Submitted, Refusal> {
         if let Some(namesake) = self.draft.values().find(|job| job.spec.name == spec.name) {
-            return match (namesake.is_over(), *namesake.spec == spec) {
+            let may_be_over = self.nodes.has_yet_to_check_owner(self.now.steady, namesake);
+            return match (namesake.is_over() || may_be_over, *namesake.spec == spec) {
                 (true, _) => Err(Refusal::StillEnding),
                 (false, true) => Ok(Submitted::Existing(namesake.run)),
                 (false, false) => Err(Refusal::NameTaken(spec.name)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::job::Seat;
 use crate::members::Members;
 use crate::signal::{Process, Report};
-use crate::{Culprit, NodeName, Rank, Slot};
+use crate::{Culprit, Job, NodeName, Rank, Slot};
 
 /// A report older than this no longer says how things are.
 pub(crate) const FRESH: Duration = Duration::from_millis(750);
@@ -131,6 +131,13 @@ impl Nodes {
         self.report(&seat.node).is_some_and(|report| {
             report.incarnation != seat.incarnation && !report.processes.contains_key(&slot)
         })
+    }
+
+    /// A run's owner may have ended while there was no controller, which a node will soon say.
+    pub fn has_yet_to_check_owner(&self, now: Duration, job: &Job) -> bool {
+        job.origin.owner.is_some()
+            && now < job.spec.timeouts.silent
+            && !self.reports().any(|report| report.owners.contains_key(&job.run))
     }
 
     pub fn culprit(&self, node: &NodeName, rank: Option<Rank>, pid: Option<u32>) -> Culprit {

@@ -111,11 +111,8 @@ impl Turn<'_> {
     fn awaits_first_word(&self) -> bool {
         let (job, now) = (&self.job, self.now.steady);
         let is_unheard = |node| self.nodes.report(node).is_none();
-        let owner_is_unchecked = || {
-            let mut hosts = self.nodes.reports().filter(|it| it.machine == job.origin.machine);
-            job.origin.owner.is_some() && !hosts.any(|report| report.owners.contains_key(&job.run))
-        };
-        now < job.spec.timeouts.silent && (job.nodes().any(is_unheard) || owner_is_unchecked())
+        let is_new = now < job.spec.timeouts.silent;
+        is_new && job.nodes().any(is_unheard) || self.nodes.has_yet_to_check_owner(now, job)
     }
 
     fn supervise(&mut self) {
