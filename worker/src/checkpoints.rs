@@ -122,8 +122,9 @@ impl Checkpoints {
         let _busy = self.reporter.busy();
         match checkpointer.save(step, snapshot) {
             Err(malformed @ CheckpointError::Invalid(_)) => return Err(malformed.into()),
+            // Being fenced was logged when it happened.
+            Ok(()) | Err(CheckpointError::Fenced { .. }) => {}
             Err(error) => tracing::warn!("step {step} was not saved: {error}"),
-            Ok(()) => {}
         }
         Ok(())
     }

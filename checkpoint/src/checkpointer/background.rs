@@ -5,7 +5,8 @@
 //! that waits for a peer.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Options;
@@ -50,10 +51,20 @@ pub(super) struct Background {
     pub base: Option<Base>,
     /// The last of this writer's saves that is known to be committed.
     pub committed: u64,
+    /// How many saves have failed since.
+    pub failures: u64,
 }
 
 impl Background {
-    pub fn run(mut self, jobs: &Receiver<Job>) {
+    /// The thread ends when the sender is dropped.
+    pub fn spawn(self) -> Result<SyncSender<Job>> {
+        let (jobs, inbox) = mpsc::sync_channel(1);
+        let thread = thread::Builder::new().name("checkpoint".into());
+        let spawned = thread.spawn(move || self.run(&inbox));
+        spawned.map(|_| jobs).map_err(|error| Error::local("start the checkpoint thread", error))
+    }
+
+    fn run(mut self, jobs: &Receiver<Job>) {
         let mut pending: Option<Uploaded> = None;
         loop {
             // Polls thin out with the wait, and so add at most a quarter to it.
@@ -169,7 +180,7 @@ impl Background {
     }
 
     fn announce(&mut self, manifest: Manifest) {
-        self.committed = manifest.save;
+        (self.committed, self.failures) = (manifest.save, 0);
         if let Some(tier) = &self.tier {
             tier.set_manifest(&manifest);
         }
@@ -177,12 +188,12 @@ impl Background {
             (self.options.on_commit)(&manifest.summary());
         }
         self.progress.update(|state| {
-            if state.settled.as_ref().is_none_or(|(save, _)| *save <= manifest.save) {
-                state.settled = Some((manifest.save, Ok(manifest.clone())));
-            }
+            state.settle(manifest.save, Ok(manifest.clone()));
             state.newest = Some(manifest);
         });
-        self.collect();
+        if let Err(error) = self.collect() {
+            tracing::warn!("old checkpoints were not removed this time: {error}");
+        }
     }
 
     /// Tells the other ranks not to wait. Only for a save that cannot possibly commit, since
@@ -191,10 +202,13 @@ impl Background {
         let _ = self.objects.put(&id.failure_name(), "");
     }
 
-    fn fail(&self, save: u64, step: u64, error: Error) {
+    fn fail(&mut self, save: u64, step: u64, error: Error) {
         let fenced = matches!(error, Error::Fenced { .. });
-        if !self.progress.get().abandoned {
+        self.failures += 1;
+        // Ever more rarely, so that an outage does not push all else out of the rank's log.
+        if (fenced || self.failures.is_power_of_two()) && !self.progress.get().abandoned {
             tracing::warn!(
+                failures_in_a_row = self.failures,
                 "the checkpoint of step {step} failed; earlier ones are intact: {error}"
             );
         }
@@ -202,19 +216,16 @@ impl Background {
             if fenced {
                 state.fatal = Some(error.clone());
             }
-            state.settled = Some((save, Err(error)));
+            state.settle(save, Err(error));
         });
         if !fenced {
-            self.collect();
+            // The disk may be full of what failed before.
+            let _ = self.collect();
         }
     }
 
-    fn collect(&self) {
-        if self.rank == 0
-            && let Err(error) = collect::run(&self.objects, self.options.keep)
-        {
-            tracing::warn!("old checkpoints were not removed this time: {error}");
-        }
+    fn collect(&self) -> Result<()> {
+        if self.rank == 0 { collect::run(&self.objects, self.options.keep) } else { Ok(()) }
     }
 }
 

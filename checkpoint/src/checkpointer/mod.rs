@@ -1,32 +1,23 @@
 //! A rank's handle on its checkpoints.
 
 mod background;
+mod open;
 mod options;
 mod progress;
 mod restore;
 
+use std::fmt;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
-use serde::{Deserialize, Serialize};
-
-use self::background::{Background, Job};
+use self::background::Job;
 pub use self::options::Options;
 use self::progress::{Progress, State};
 use crate::error::require;
-use crate::format::{Digest, Manifest, WriterId};
-use crate::group::agree;
+use crate::format::Manifest;
 use crate::memory::{Staging, Tier};
-use crate::store::collect::check_keep;
 use crate::store::objects::Objects;
-use crate::write::{Claim, claim};
-use crate::{Checkpoint, Error, Group, Result, Snapshot, Store};
-
-/// The requests of an opening are tiny, so a store that is down can be told sooner than usual.
-const PATIENCE: Duration = Duration::from_secs(15);
-/// The same when the ranks could go on from memory instead.
-const PATIENCE_WITH_MEMORY: Duration = Duration::from_secs(1);
+use crate::{Checkpoint, Error, Result, Snapshot};
 
 /// Saves and restores one rank's state.
 ///
@@ -47,81 +38,7 @@ pub struct Checkpointer {
     expected_step: Option<u64>,
 }
 
-/// What each rank brings to the opening.
-#[derive(Serialize, Deserialize)]
-struct Hello {
-    /// Rank 0's is used.
-    id: WriterId,
-    expected_step: Option<u64>,
-    remembered: Option<Manifest>,
-    held: Vec<Digest>,
-}
-
 impl Checkpointer {
-    /// Makes `group` the store's one writer: from now on no earlier writer can commit. Every rank
-    /// calls this, and all get the same outcome. A folder is created if need be.
-    pub fn open(store: &Store, group: &mut dyn Group, options: Options) -> Result<Self> {
-        let (objects, rank, ranks) = (store.objects.clone(), group.rank(), group.size());
-        require!(rank < ranks, "there is no rank {rank} in a group of {ranks}");
-        let tier =
-            options.memory_tier.as_ref().map(|folder| Tier::new(folder, &objects.name, rank));
-        let hello = Hello {
-            id: WriterId::random(),
-            expected_step: options.expected_step,
-            remembered: tier.as_ref().and_then(Tier::manifest),
-            held: tier.as_ref().map(Tier::held).unwrap_or_default(),
-        };
-        let hellos = agree(group, check_keep(options.keep).map(|()| hello))?;
-        let remembered = hellos.iter().flat_map(|hello| &hello.remembered).max_by_key(|m| m.number);
-        let in_memory = remembered.filter(|Manifest { shards, .. }| {
-            shards.len() == ranks && shards.iter().zip(&hellos).all(|(s, h)| h.held.contains(s))
-        });
-        let expected = hellos.iter().find_map(|hello| hello.expected_step);
-
-        let id = hellos[0].id;
-        let predecessors = tier.as_ref().map(|tier| tier.succeed(id)).unwrap_or_default();
-        let patience = in_memory.map_or(PATIENCE, |_| PATIENCE_WITH_MEMORY);
-        let claim = match claim(&objects.within(patience), group, id) {
-            Err(outage @ Error::Unreachable { .. }) if in_memory.is_some() => {
-                tracing::warn!("going on from the checkpoint in memory: {outage}");
-                Claim::Deferred { id, predecessors }
-            }
-            claimed => Claim::Held(claimed?),
-        };
-
-        let newest = in_memory.cloned();
-        let progress = Arc::new(Progress::default());
-        progress.update(|state| state.newest = newest);
-        let (jobs, inbox) = mpsc::sync_channel(1);
-        let checkpointer = Self {
-            objects: objects.clone(),
-            tier: tier.clone(),
-            staging: Staging::new(tier.clone()),
-            progress: Arc::clone(&progress),
-            jobs: Some(jobs),
-            saves: 0,
-            last_step: 0,
-            in_memory: in_memory.cloned(),
-            opened_offline: matches!(claim, Claim::Deferred { .. }),
-            expected_step: expected.or(remembered.map(|manifest| manifest.step)),
-        };
-        let background = Background {
-            objects,
-            rank,
-            ranks,
-            options,
-            tier,
-            progress,
-            claim,
-            base: None,
-            committed: 0,
-        };
-        let spawned =
-            thread::Builder::new().name("checkpoint".into()).spawn(move || background.run(&inbox));
-        spawned.map_err(|error| Error::local("start the checkpoint thread", error))?;
-        Ok(checkpointer)
-    }
-
     /// Copies the snapshot and returns; it is uploaded and committed in the background.
     ///
     /// Every rank must make the same sequence of saves. While [`is_saving`](Self::is_saving), this
@@ -133,7 +50,7 @@ impl Checkpointer {
         (self.saves, self.last_step) = (self.saves + 1, step);
         let save = self.saves;
         self.stage(save, step, snapshot).inspect_err(|error| {
-            self.progress.update(|state| state.settled = Some((save, Err(error.clone()))));
+            self.progress.update(|state| state.settle(save, Err(error.clone())));
         })
     }
 

@@ -13,6 +13,7 @@ use crate::{Checkpoint, MIN_KEEP};
 pub struct Options {
     pub(super) keep: usize,
     pub(super) memory_tier: Option<PathBuf>,
+    pub(super) memory_patience: Duration,
     pub(super) commit_timeout: Duration,
     pub(super) expected_step: Option<u64>,
     pub(super) on_commit: Arc<dyn Fn(&Checkpoint) + Send + Sync>,
@@ -23,6 +24,7 @@ impl Default for Options {
         Self {
             keep: MIN_KEEP,
             memory_tier: None,
+            memory_patience: Duration::from_secs(1),
             commit_timeout: Duration::from_secs(600),
             expected_step: None,
             on_commit: Arc::new(|_| {}),
@@ -42,6 +44,12 @@ impl Options {
     /// Ranks may share the folder. It takes up to 2.5 times their state, and the caller removes it.
     pub fn memory_tier(self, folder: impl Into<PathBuf>) -> Self {
         Self { memory_tier: Some(folder.into()), ..self }
+    }
+
+    /// How long the store may take to answer at the start, when every rank could go on from its
+    /// memory tier instead: a second by default.
+    pub fn memory_patience(self, memory_patience: Duration) -> Self {
+        Self { memory_patience, ..self }
     }
 
     /// How long an uploaded save waits for the other ranks' uploads: 10 minutes by default.
@@ -66,6 +74,7 @@ impl fmt::Debug for Options {
         f.debug_struct("Options")
             .field("keep", &self.keep)
             .field("memory_tier", &self.memory_tier)
+            .field("memory_patience", &self.memory_patience)
             .field("commit_timeout", &self.commit_timeout)
             .field("expected_step", &self.expected_step)
             .finish_non_exhaustive()

@@ -30,6 +30,15 @@ pub(super) struct State {
     pub stopped: bool,
 }
 
+impl State {
+    /// News of an older save may come after that of a newer one.
+    pub fn settle(&mut self, save: u64, fate: Result<Manifest>) {
+        if self.settled.as_ref().is_none_or(|(known, _)| *known <= save) {
+            self.settled = Some((save, fate));
+        }
+    }
+}
+
 impl Progress {
     pub fn get(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)

@@ -57,7 +57,7 @@ fn tiles(assembled: &Assembled) -> impl Iterator<Item = (&Assembled, Region)> {
     whole.tiles(&whole, BATCH_BYTES).into_iter().map(move |tile| (assembled, tile))
 }
 
-/// `FILE.partial`. Its name is fixed, so the next export takes over what a killed one left.
+/// `FILE.exporting`. Its name is fixed, so the next export takes over what a killed one left.
 struct Draft {
     file: File,
     path: PathBuf,
@@ -74,7 +74,7 @@ impl Draft {
         // Through a symbolic link, not over it.
         let target = target.canonicalize().or_else(|_| std::path::absolute(target));
         let target = target.map_err(unwritable)?;
-        let path = target.with_added_extension("partial");
+        let path = target.with_added_extension("exporting");
         let file = File::options().write(true).create(true).truncate(false).open(&path);
         let file = file.map_err(unwritable)?;
         let taken = matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock));

@@ -9,7 +9,7 @@ use crate::error::require;
 use crate::format::{self, Content, ShardId, WriterId};
 use crate::log::Log;
 use crate::store::collect;
-use crate::write::{self, Base, Packer};
+use crate::write::{self, Base, Claim, Packer};
 use crate::{Checkpoint, Error, Result, Solo, Store};
 
 impl Store {
@@ -35,7 +35,8 @@ impl Store {
             ))
         })?;
 
-        let writer = write::claim(objects, &mut Solo, WriterId::random())?;
+        let writer =
+            Claim::stake(objects, &mut Solo, WriterId::random(), &[])?.writer(objects, 0)?;
         // What a killed import left may be the very room that this one needs.
         collect::sweep(objects, |_| Ok(0))?;
         let log = Log::read(objects)?;

@@ -64,7 +64,7 @@ fn google(url: &Url, options: &StoreOptions) -> Built {
     }
     let get = |key| builder.get_config_value(&key);
     let login = ".config/gcloud/application_default_credentials.json";
-    let explicit = [ServiceAccount, ServiceAccountKey, ApplicationCredentials]
+    let explicit = [ServiceAccount, ServiceAccountKey, ApplicationCredentials, BearerToken]
         .into_iter()
         .any(|key| get(key).is_some())
         || env::var("HOME").is_ok_and(|home| Path::new(&home).join(login).exists());

@@ -43,8 +43,10 @@ pub(crate) fn check_keep(keep: usize) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn run(objects: &Objects, keep: usize) -> Result<Collected> {
-    sweep(objects, |log| Ok(log.manifests().nth(keep - 1).map_or(0, |oldest| oldest.number)))
+/// A writer's own collection, which trusts the checkpoints that it keeps.
+pub(crate) fn run(objects: &Objects, keep: usize) -> Result<()> {
+    let oldest_kept = |log: &Log| Ok(log.manifests().nth(keep - 1).map_or(0, |it| it.number));
+    sweep(objects, oldest_kept).map(drop)
 }
 
 /// Keeps the log from the number that `oldest_kept` picks.

@@ -1,6 +1,6 @@
 //! Turns what the user typed into a backend. Nothing is created or contacted.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use object_store::local::LocalFileSystem;
@@ -50,12 +50,19 @@ fn folder(path: &Path, options: &StoreOptions) -> Result<Objects> {
     Objects::new(Arc::new(backend), path.display().to_string(), Some(path), options.timeout)
 }
 
-/// Canonicalizes as much of the path as exists.
+/// Gets rid of `..`, which `object_store` refuses. Other symbolic links stay, so that one can be
+/// repaired while a job waits for it.
 fn resolve(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) => resolve(parent).join(name),
-        _ => path.to_owned(),
-    })
+    let mut resolved = PathBuf::new();
+    for component in path.components() {
+        if component == Component::ParentDir {
+            resolved = resolved.canonicalize().unwrap_or(resolved);
+            resolved.pop();
+        } else {
+            resolved.push(component);
+        }
+    }
+    resolved
 }
 
 fn unusable(location: &str, reason: impl std::fmt::Display) -> Error {

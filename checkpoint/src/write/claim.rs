@@ -15,7 +15,7 @@ const POLL: Duration = Duration::from_millis(50);
 
 pub(crate) enum Claim {
     Held(Writer),
-    /// The store was down, and the ranks went on from memory. The first save to reach it writes the
+    /// The store was full or down, and the ranks went on. The first save to reach it writes the
     /// fence, but only over one of `predecessors`: any other writer may be a successor.
     Deferred {
         id: WriterId,
@@ -24,6 +24,40 @@ pub(crate) enum Claim {
 }
 
 impl Claim {
+    /// Fences out every earlier writer, and proves that all ranks see the same store.
+    pub fn stake(
+        objects: &Objects,
+        group: &mut dyn Group,
+        id: WriterId,
+        predecessors: &[WriterId],
+    ) -> Result<Self> {
+        for _ in 0..log::ATTEMPTS {
+            let (head, restorable) = led(group, || {
+                let log = Log::read(objects)?;
+                Ok((log.head(), log.owner().filter(|_| log.manifests().next().is_some())))
+            })?;
+            // Shows that the group was alive after `head` was read. So any successor's fence lies
+            // above it, and a rank 0 that freezes in here cannot wake and fence its own replacement.
+            agree(group, Ok(()))?;
+            let fenced = led(group, || log::fence(objects, id, head));
+            let (claim, landmark) = match (fenced, restorable) {
+                (Ok(None), _) => continue,
+                (Ok(Some(writer)), _) => (Self::Held(writer), id),
+                (Err(full @ Error::Unreachable { .. }), Some(owner)) => {
+                    tracing::warn!("going on, though nothing can be saved for now: {full}");
+                    let predecessors = [predecessors, &[owner.id]].concat();
+                    (Self::Deferred { id, predecessors }, owner.id)
+                }
+                (Err(error), _) => return Err(error),
+            };
+            let rank = group.rank();
+            let unseen = || Error::NotShared { store: objects.name.clone(), rank };
+            let seen = || await_writer(objects, landmark)?.map(drop).ok_or_else(unseen);
+            return agree(group, if rank == 0 { Ok(()) } else { seen() }).map(|_| claim);
+        }
+        Err(contended(objects))
+    }
+
     /// The writer, claiming the store first if that is still to do.
     pub fn writer(&mut self, objects: &Objects, rank: usize) -> Result<Writer> {
         let writer = match self {
@@ -38,7 +72,7 @@ impl Claim {
                     _ => log::fence(objects, *id, log.head())?.ok_or_else(|| contended(objects))?,
                 }
             }
-            Self::Deferred { id, .. } => await_fence(objects, *id)?
+            Self::Deferred { id, .. } => await_writer(objects, *id)?
                 .ok_or_else(|| objects.unreachable("rank 0 has not reached it yet"))?,
         };
         *self = Self::Held(writer);
@@ -46,26 +80,7 @@ impl Claim {
     }
 }
 
-/// Fences out every earlier writer, and proves that all ranks see the same store.
-pub(crate) fn claim(objects: &Objects, group: &mut dyn Group, id: WriterId) -> Result<Writer> {
-    for _ in 0..log::ATTEMPTS {
-        let head = led(group, || Ok(Log::read(objects)?.head()))?;
-        // Shows that the group was alive after `head` was read. So any successor's fence lies above
-        // it, and a rank 0 that freezes in here cannot wake up and fence its own replacement.
-        agree(group, Ok(()))?;
-        let Some(writer) = led(group, || log::fence(objects, id, head))? else { continue };
-        let seen = match group.rank() {
-            0 => Ok(writer),
-            rank => await_fence(objects, id).and_then(|seen| {
-                seen.ok_or_else(|| Error::NotShared { store: objects.name.clone(), rank })
-            }),
-        };
-        return agree(group, seen).map(|_| writer);
-    }
-    Err(contended(objects))
-}
-
-fn await_fence(objects: &Objects, id: WriterId) -> Result<Option<Writer>> {
+fn await_writer(objects: &Objects, id: WriterId) -> Result<Option<Writer>> {
     let started = Instant::now();
     loop {
         let overdue = started.elapsed() > VISIBLE_WITHIN;

@@ -6,6 +6,6 @@ mod commit;
 mod packer;
 
 pub(crate) use base::Base;
-pub(crate) use claim::{Claim, claim};
+pub(crate) use claim::Claim;
 pub(crate) use commit::{Arrivals, commit};
 pub(crate) use packer::Packer;
