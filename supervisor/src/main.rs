@@ -1,5 +1,6 @@
 //! The `supervisor` binary: arguments, wiring and printing.
 
+mod checkpoint;
 mod client;
 mod commands;
 mod daemons;
@@ -49,6 +50,8 @@ enum Command {
     Check(check::Args),
     /// Write a commented supervisor.toml
     Init(init::Args),
+    /// Import, export, list, verify and collect checkpoints
+    Checkpoint(checkpoint::Args),
     #[command(flatten)]
     Daemon(daemons::Command),
 }
@@ -72,6 +75,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Hold(args) => block_on(hold::run(&home()?, args)),
         Command::Check(args) => check::run(&home()?, args),
         Command::Init(args) => init::run(args),
+        Command::Checkpoint(args) => checkpoint::run(args),
         Command::Daemon(command) => block_on(daemons::run(home()?, command)),
     }
 }

@@ -1,5 +1,7 @@
 //! The product as its users meet it: real processes, real signals.
 
+mod checkpoint_commands;
+mod checkpointed_jobs;
 mod daemons;
 mod job_files;
 mod lifetime;
