@@ -7,24 +7,40 @@ tools=${RINGKEEPER_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/ringkeeper/tools}
 
 has() { command -v "$1" >/dev/null; }
 
-apt_install() {
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
+# The arguments are the packages that we are after.
+apt_update() {
   if ! has apt-get; then
     echo "Install these with your package manager, and run this again: $*" >&2
     exit 1
   fi
-  local as_root=()
-  ((EUID == 0)) || as_root=(sudo)
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+  as_root apt-get update -qq
+}
+
+apt_install() {
+  apt_update "$@"
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
 }
 
 need_build_tools() {
   { has cc && has c++; } || apt_install build-essential
+  has protoc || apt_install protobuf-compiler libprotobuf-dev
 }
 
 need_test_tools() {
   need_python_packages
   need_from_conda_forge minio minio-server
+  need_etcd
+}
+
+# Unpacked and not installed, as the package would start a system service.
+need_etcd() {
+  export PATH=$PATH:$tools/etcd/usr/bin
+  has etcd && return
+  apt_update etcd-server
+  mkdir -p "$tools/etcd"
+  (cd "$tools/etcd" && apt-get download -qq etcd-server && dpkg -x etcd-server_*.deb . && rm ./*.deb)
 }
 
 need_python_packages() {

@@ -1,5 +1,6 @@
 //! What can go wrong with a store.
 
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -21,6 +22,13 @@ pub enum StoreError {
     Sqlite { path: PathBuf, source: rusqlite::Error },
     #[error("the disk under {path} has not answered for {waited:?}")]
     SlowDisk { path: PathBuf, waited: Duration },
-    #[error("{0}")]
-    Settings(String),
+    #[error("cannot set {path} aside, now that etcd holds its record: {source}")]
+    SetAside { path: PathBuf, source: io::Error },
+    #[error("{problem}\n{advice}")]
+    Etcd { problem: String, advice: &'static str },
+    #[error(
+        "etcd's key {key} is damaged: {problem}\n\
+         Nothing was changed. Restore etcd from a snapshot, or delete that key to do without it."
+    )]
+    Damaged { key: String, problem: String },
 }

@@ -4,17 +4,18 @@
 //! of its newest [`Term`] only, and a leader loads the ledger after its term has begun.
 
 mod error;
+mod etcd;
 mod leadership;
-mod settings;
 mod sqlite;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use error::StoreError;
+use etcd::Etcd;
+pub use etcd::EtcdSettings;
 pub use leadership::{Candidate, Leadership, Term};
 use ringkeeper_core::{Commit, Incident, Ledger, RunId};
 use ringkeeper_host::Home;
-pub use settings::EtcdSettings;
 use sqlite::Sqlite;
 use tokio::sync::watch;
 
@@ -32,13 +33,14 @@ pub struct Store(Backend);
 #[derive(Clone)]
 enum Backend {
     Sqlite(Sqlite),
+    Etcd(Etcd),
 }
 
 impl Store {
     /// The home's SQLite file, or etcd, which need not be up yet.
     pub fn open(home: &Home, etcd: Option<&EtcdSettings>) -> Result<Self, StoreError> {
         match etcd {
-            Some(_) => Err(StoreError::Settings("this build has no etcd store".into())),
+            Some(settings) => Etcd::open(settings, home.database()).map(Backend::Etcd),
             None => Sqlite::open(&home.database()).map(Backend::Sqlite),
         }
         .map(Self)
@@ -47,13 +49,15 @@ impl Store {
     /// Whether the store answers, admits us and has a format that we read. It writes nothing.
     pub async fn check(&self) -> Result<(), StoreError> {
         match &self.0 {
-            Backend::Sqlite(_) => Ok(()),
+            Backend::Sqlite(sqlite) => sqlite.term().await.map(drop),
+            Backend::Etcd(etcd) => etcd.check().await,
         }
     }
 
     pub async fn load(&self) -> Result<Ledger, StoreError> {
         match &self.0 {
             Backend::Sqlite(sqlite) => sqlite.load().await,
+            Backend::Etcd(etcd) => etcd.load().await,
         }
     }
 
@@ -61,6 +65,7 @@ impl Store {
     pub async fn incidents(&self, run: Option<RunId>) -> Result<Vec<Incident>, StoreError> {
         match &self.0 {
             Backend::Sqlite(sqlite) => sqlite.incidents(run).await,
+            Backend::Etcd(etcd) => etcd.incidents(run).await,
         }
     }
 
@@ -74,6 +79,7 @@ impl Store {
         async move {
             match backend {
                 Backend::Sqlite(sqlite) => sqlite.commit(stamp, commit).await,
+                Backend::Etcd(etcd) => etcd.commit(stamp, commit).await,
             }
         }
     }
@@ -85,6 +91,7 @@ impl Store {
         let (news, leadership) = watch::channel(Leadership::default());
         match &self.0 {
             Backend::Sqlite(sqlite) => sqlite.campaign(candidate, news),
+            Backend::Etcd(etcd) => etcd.campaign(candidate, news),
         }
         leadership
     }
@@ -93,6 +100,7 @@ impl Store {
     pub async fn resign(&self) {
         match &self.0 {
             Backend::Sqlite(_) => {}
+            Backend::Etcd(etcd) => etcd.resign().await,
         }
     }
 }

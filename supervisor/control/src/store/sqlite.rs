@@ -89,17 +89,19 @@ impl Sqlite {
             for member in &commit.members {
                 db.execute("REPLACE INTO members VALUES (?, ?)", [&member.name.0, &encode(member)?])?;
             }
-            for node in &commit.departed {
-                db.execute("DELETE FROM members WHERE name = ?", [&node.0])?;
+            for name in &commit.departed {
+                db.execute("DELETE FROM members WHERE name = ?", [&name.0])?;
             }
             for incident in &commit.incidents {
                 let is_jitter = incident.kind == Kind::Jitter;
                 let row = params![incident.id as i64, incident.run.0 as i64, is_jitter, encode(incident)?];
                 db.execute("REPLACE INTO incidents VALUES (?, ?, ?, ?)", row)?;
+            }
+            for (is_jitter, kept) in [(false, INCIDENTS_KEPT), (true, JITTER_KEPT)] {
                 db.execute(
                     "DELETE FROM incidents WHERE is_jitter = ?1 AND id <=
                      (SELECT id FROM incidents WHERE is_jitter = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)",
-                    params![is_jitter, if is_jitter { JITTER_KEPT } else { INCIDENTS_KEPT }],
+                    params![is_jitter, kept],
                 )?;
             }
             db.commit().map(Ok)
@@ -133,6 +135,11 @@ impl Sqlite {
 
     pub async fn term(&self) -> Result<Term, StoreError> {
         self.with(|db| Ok(read_fence(db)?.term)).await
+    }
+
+    /// Moves what the write-ahead log holds into the file itself.
+    pub async fn flush(&self) -> Result<(), StoreError> {
+        self.with(|db| db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")).await
     }
 
     async fn begin_term(&self) -> Result<Term, StoreError> {

@@ -1,0 +1,242 @@
+//! Each candidate holds a lease. When the leader's runs out, the first to raise the fence leads.
+//!
+//! Leases only make the choice prompt; it is the fence that makes it safe. Candidates poll, as a
+//! watch can fall silent in more ways than a read can, and there are only a few of them.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use etcd_client::Error::{GRpcStatus, LeaseKeepAliveError};
+use etcd_client::{Client, Compare, CompareOp, PutOptions, Txn, TxnOp};
+use futures_util::future::join_all;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tonic::Code;
+
+use super::endpoints::Endpoint;
+use super::keys::{decode, decode_stamp, encode, encode_stamp, found, get, get_all};
+use super::{Etcd, PATIENCE};
+use crate::store::{Candidate, Leadership, Stamp, StoreError, Term};
+
+/// The shortest that etcd grants with its default election timeout.
+const LEASE_SECONDS: i64 = 2;
+const RENEW_EVERY: Duration = Duration::from_millis(400);
+const LOOK_EVERY: Duration = Duration::from_millis(200);
+/// Short, as the member that a standby asks may have died with the leader.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(1);
+
+impl Etcd {
+    pub fn campaign(&self, candidate: Candidate, news: watch::Sender<Leadership>) {
+        let etcd = self.clone();
+        self.0.resigned.send_replace(false);
+        let mut resigned = self.0.resigned.subscribe();
+        tokio::spawn(async move {
+            let campaign = Campaign { etcd: &etcd, candidate, news: &news, has_predecessor: true };
+            // Through every member at once: there is no time to find out which of them is down.
+            let renewals = etcd.0.endpoints.all.iter().map(|member| etcd.keep_renewing(member));
+            tokio::select! {
+                () = campaign.run() => {}
+                _ = join_all(renewals) => {}
+                () = etcd.keep_tidy() => {}
+                () = news.closed() => {}
+                _ = resigned.changed() => {}
+            }
+        });
+    }
+
+    pub async fn resign(&self) {
+        let resign = async {
+            self.0.resigned.send_replace(true);
+            self.0.resigned.closed().await;
+            match self.0.lease.swap(0, Ordering::Relaxed) {
+                0 => Ok(()),
+                lease => self.revoke(lease).await,
+            }
+        };
+        // If this fails, the lease runs out by itself.
+        let _ = timeout(Duration::from_secs(LEASE_SECONDS as u64), resign).await;
+    }
+
+    async fn keep_renewing(&self, member: &Endpoint) {
+        loop {
+            sleep(RENEW_EVERY).await;
+            let lease = self.0.lease.load(Ordering::Relaxed);
+            if lease != 0 {
+                // The campaign sees it if the lease is lost.
+                let _ = member.call(BRIEF_PATIENCE, |client| renew(client, lease)).await;
+            }
+        }
+    }
+
+    async fn revoke(&self, lease: i64) -> Result<(), StoreError> {
+        let revoke = |mut client: Client| async move {
+            match client.lease_revoke(lease).await {
+                Err(GRpcStatus(status)) if status.code() == Code::NotFound => Ok(()),
+                answer => answer.map(drop),
+            }
+        };
+        self.0.endpoints.call(PATIENCE, revoke).await
+    }
+}
+
+async fn renew(mut client: Client, lease: i64) -> Result<(), etcd_client::Error> {
+    match client.lease_keep_alive(lease).await {
+        Ok((requests, mut answers)) => {
+            // Opening the stream has renewed it. This closes the stream politely.
+            drop(requests);
+            answers.message().await.map(drop)
+        }
+        Err(LeaseKeepAliveError(_)) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// The election's keys at one revision.
+struct Standing {
+    has_record: bool,
+    term: Term,
+    fence_revision: i64,
+    leader: Option<Holder>,
+    controllers: Vec<Holder>,
+}
+
+struct Holder {
+    lease: i64,
+    candidate: Candidate,
+}
+
+struct Campaign<'a> {
+    etcd: &'a Etcd,
+    candidate: Candidate,
+    news: &'a watch::Sender<Leadership>,
+    /// Heeded only once, so that two live controllers with one name do not fight.
+    has_predecessor: bool,
+}
+
+impl Campaign<'_> {
+    async fn run(mut self) {
+        loop {
+            let trouble = self.settle().await.err().map(|error| error.to_string());
+            self.update(|known| known.trouble = trouble);
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// Looks, and does the next thing that is missing, until there is a leader and a record.
+    async fn settle(&mut self) -> Result<(), StoreError> {
+        loop {
+            let standing = self.look().await?;
+            if self.has_predecessor {
+                self.bury_predecessor(&standing).await?;
+                continue;
+            }
+            self.publish(&standing);
+            match &standing.leader {
+                _ if !standing.controllers.iter().any(|holder| self.is_us(holder)) => {
+                    self.enrol().await?
+                }
+                None => self.claim(&standing).await?,
+                Some(leader) if self.is_us(leader) && !standing.has_record => {
+                    self.etcd.inherit(standing.term).await?
+                }
+                Some(_) => return Ok(()),
+            }
+        }
+    }
+
+    async fn look(&self) -> Result<Standing, StoreError> {
+        let keys = &self.etcd.0.keys;
+        let reads = [
+            get(keys.format()),
+            get(keys.fence()),
+            get(keys.leader()),
+            get_all(keys.controllers()),
+        ];
+        let read = self.etcd.0.endpoints.txn(BRIEF_PATIENCE, Txn::new().and_then(reads)).await?;
+        let [format, fence, leader, controllers] = found(&read);
+        let holder = |pair| decode(pair).map(|candidate| Holder { lease: pair.lease(), candidate });
+        Ok(Standing {
+            has_record: keys.check_format(&format)?,
+            term: decode_stamp(&fence)?.term,
+            fence_revision: fence.first().map_or(0, |pair| pair.mod_revision()),
+            leader: leader.first().map(holder).transpose()?,
+            controllers: controllers.iter().map(holder).collect::<Result<_, _>>()?,
+        })
+    }
+
+    async fn bury_predecessor(&mut self, standing: &Standing) -> Result<(), StoreError> {
+        for Holder { lease, candidate } in &standing.controllers {
+            if candidate.machine == self.candidate.machine {
+                self.etcd.revoke(*lease).await?;
+            }
+        }
+        self.has_predecessor = false;
+        Ok(())
+    }
+
+    async fn enrol(&self) -> Result<(), StoreError> {
+        let shared = &self.etcd.0;
+        let grant =
+            |mut client: Client| async move { client.lease_grant(LEASE_SECONDS, None).await };
+        let lease = shared.endpoints.call(PATIENCE, grant).await?.id();
+        shared.lease.store(lease, Ordering::Relaxed);
+        let enrol = self.sign(format!("{}{lease:x}", shared.keys.controllers()));
+        shared.endpoints.txn(PATIENCE, Txn::new().and_then([enrol])).await.map(drop)
+    }
+
+    /// The next look tells who won.
+    async fn claim(&self, standing: &Standing) -> Result<(), StoreError> {
+        let keys = &self.etcd.0.keys;
+        let mut writes = vec![self.sign(keys.leader())];
+        // A leader whose lease lapsed, but whom nobody has replaced, goes on in the same term.
+        if !self.news.borrow().is_ours {
+            let mut last = self.news.borrow().term.max(standing.term);
+            if !standing.has_record {
+                last = last.max(self.etcd.inherited_term().await?);
+            }
+            let opening = Stamp { term: last.next(), serial: 0 };
+            writes.push(TxnOp::put(keys.fence(), encode_stamp(opening), None));
+        }
+        let unchanged = [
+            Compare::version(keys.leader(), CompareOp::Equal, 0),
+            Compare::mod_revision(keys.fence(), CompareOp::Equal, standing.fence_revision),
+        ];
+        let claim = Txn::new().when(unchanged).and_then(writes);
+        self.etcd.0.endpoints.txn(PATIENCE, claim).await.map(drop)
+    }
+
+    fn publish(&self, standing: &Standing) {
+        self.update(|known| {
+            known.members = standing.controllers.iter().map(|it| it.candidate.clone()).collect();
+            known.members.sort_by(|a, b| a.machine.cmp(&b.machine));
+            // Nobody leads until the record is whole.
+            let leader = standing.leader.as_ref().filter(|_| standing.has_record);
+            if leader.is_some() || !known.is_ours || known.term != standing.term {
+                known.leader = leader.map(|leader| leader.candidate.clone());
+                known.is_ours = leader.is_some_and(|leader| self.is_us(leader));
+                known.term = known.term.max(standing.term);
+            }
+        });
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Leadership)) {
+        self.news.send_if_modified(|known| {
+            let before = known.clone();
+            change(known);
+            *known != before
+        });
+    }
+
+    /// Puts our name under `key` for as long as our lease lasts.
+    fn sign(&self, key: String) -> TxnOp {
+        TxnOp::put(key, encode(&self.candidate), Some(PutOptions::new().with_lease(self.lease())))
+    }
+
+    fn is_us(&self, holder: &Holder) -> bool {
+        holder.lease == self.lease()
+    }
+
+    fn lease(&self) -> i64 {
+        self.etcd.0.lease.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,111 @@
+//! Bounds what commits leave behind: our incidents, and etcd's old revisions.
+//!
+//! By default etcd keeps every revision until its quota is reached, and then refuses all writes.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use etcd_client::{DeleteOptions, GetOptions, Txn, TxnOp};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tonic::Code;
+
+use super::keys::{decode, encode, found, get};
+use super::{Etcd, PATIENCE};
+use crate::store::{INCIDENTS_KEPT, JITTER_KEPT, StoreError};
+
+/// Compaction reaches everyone who shares the etcd, so it waits until we have written this much.
+const COMPACT_AFTER_BYTES: usize = 8 << 20;
+/// A generous guess at what etcd adds to a transaction, and what tidying up after it adds.
+const OVERHEAD_BYTES: usize = 1 << 10;
+
+/// What has been written since the last tidying.
+#[derive(Default)]
+pub(super) struct Backlog {
+    bytes: AtomicUsize,
+    has_grown: Notify,
+}
+
+impl Backlog {
+    pub fn add(&self, bytes: usize) {
+        self.bytes.fetch_add(bytes + OVERHEAD_BYTES, Ordering::Relaxed);
+        self.has_grown.notify_one();
+    }
+}
+
+/// How much we have written since a revision. It is stored, as leaders may be short-lived.
+#[derive(Default, Serialize, Deserialize)]
+struct Tally {
+    revision: i64,
+    bytes: usize,
+}
+
+impl Etcd {
+    /// Runs beside the commits, so that no order waits for it.
+    pub(super) async fn keep_tidy(&self) {
+        loop {
+            self.0.backlog.has_grown.notified().await;
+            if let Err(error) = self.tidy().await {
+                tracing::warn!("etcd is not tidied until the next commit: {error}");
+            }
+        }
+    }
+
+    async fn tidy(&self) -> Result<(), StoreError> {
+        self.trim(self.0.keys.incidents(false), INCIDENTS_KEPT).await?;
+        self.trim(self.0.keys.incidents(true), JITTER_KEPT).await?;
+
+        let key = self.0.keys.history();
+        let read = self.0.endpoints.txn(PATIENCE, Txn::new().and_then([get(key.clone())])).await?;
+        let [stored] = found(&read);
+        let mut tally: Tally =
+            stored.first().and_then(|pair| decode(pair).ok()).unwrap_or_default();
+        let fresh = self.0.backlog.bytes.load(Ordering::Relaxed);
+        tally.bytes += fresh;
+        if tally.bytes >= COMPACT_AFTER_BYTES {
+            self.compact(tally.revision).await?;
+            tally =
+                Tally { revision: read.header().map_or(0, |header| header.revision()), bytes: 0 };
+        }
+        let update = Txn::new().and_then([TxnOp::put(key, encode(&tally), None)]);
+        self.0.endpoints.txn(PATIENCE, update).await?;
+        self.0.backlog.bytes.fetch_sub(fresh, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Needs no fence: whoever leads would delete the same.
+    async fn trim(&self, folder: String, kept: u32) -> Result<(), StoreError> {
+        let endpoints = &self.0.endpoints;
+        let counted = endpoints.call(PATIENCE, |mut client| {
+            let (folder, count) =
+                (folder.clone(), GetOptions::new().with_prefix().with_count_only());
+            async move { client.get(folder, Some(count)).await }
+        });
+        let counted = counted.await?;
+        let surplus = counted.count() - i64::from(kept);
+        if surplus <= 0 {
+            return Ok(());
+        }
+        let revision = counted.header().map_or(0, |header| header.revision());
+        let oldest = GetOptions::new().with_prefix().with_keys_only().with_revision(revision);
+        let [oldest] =
+            self.read([TxnOp::get(&*folder, Some(oldest.with_limit(surplus + 1)))]).await?;
+        let Some(first_kept) = oldest.last() else { return Ok(()) };
+        let delete = TxnOp::delete(folder, Some(DeleteOptions::new().with_range(first_kept.key())));
+        endpoints.txn(PATIENCE, Txn::new().and_then([delete])).await.map(drop)
+    }
+
+    async fn compact(&self, revision: i64) -> Result<(), StoreError> {
+        let compact = |mut client: etcd_client::Client| async move {
+            match client.compact(revision, None).await {
+                // Someone else has, or has kept the right to.
+                Err(etcd_client::Error::GRpcStatus(status))
+                    if matches!(status.code(), Code::OutOfRange | Code::PermissionDenied) =>
+                {
+                    Ok(())
+                }
+                answer => answer.map(drop),
+            }
+        };
+        self.0.endpoints.call(PATIENCE, compact).await
+    }
+}

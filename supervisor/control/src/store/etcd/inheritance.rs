@@ -1,0 +1,63 @@
+//! A home that turns to etcd keeps its record. Until the prefix has a format, SQLite's is the one.
+
+use std::fs;
+
+use etcd_client::{DeleteOptions, TxnOp};
+use ringkeeper_core::{Commit, Incident, Ledger, RunId};
+
+use super::Etcd;
+use super::keys::encode;
+use crate::store::sqlite::Sqlite;
+use crate::store::{FORMAT, Stamp, StoreError, Term};
+
+impl Etcd {
+    /// Copies the record, if there is one, and then writes the format.
+    pub(super) async fn inherit(&self, term: Term) -> Result<(), StoreError> {
+        let (keys, stamp) = (&self.0.keys, Stamp::next(term));
+        let Ledger { jobs, members, .. } = self.inherited_ledger().await?;
+        let everything = Commit {
+            jobs: jobs.into_values().collect(),
+            members: members.into_values().collect(),
+            incidents: self.inherited_incidents(None).await?,
+            ..Commit::default()
+        };
+        let earlier_attempts =
+            TxnOp::delete(keys.record(), Some(DeleteOptions::new().with_prefix()));
+        self.write(stamp, [earlier_attempts]).await?;
+        self.commit(Stamp::next(term), everything).await?;
+        self.write(Stamp::next(term), [TxnOp::put(keys.format(), encode(&FORMAT), None)]).await?;
+        self.set_database_aside().await
+    }
+
+    pub(super) async fn inherited_ledger(&self) -> Result<Ledger, StoreError> {
+        let Some(sqlite) = self.sqlite()? else { return Ok(Ledger::default()) };
+        sqlite.load().await
+    }
+
+    pub(super) async fn inherited_incidents(
+        &self,
+        run: Option<RunId>,
+    ) -> Result<Vec<Incident>, StoreError> {
+        let Some(sqlite) = self.sqlite()? else { return Ok(Vec::new()) };
+        sqlite.incidents(run).await
+    }
+
+    pub(super) async fn inherited_term(&self) -> Result<Term, StoreError> {
+        let Some(sqlite) = self.sqlite()? else { return Ok(Term::default()) };
+        sqlite.term().await
+    }
+
+    /// If it were ever read again, it would bring back jobs that have since been stopped.
+    async fn set_database_aside(&self) -> Result<(), StoreError> {
+        let Some(sqlite) = self.sqlite()? else { return Ok(()) };
+        sqlite.flush().await?;
+        drop(sqlite);
+        let path = &self.0.database;
+        fs::rename(path, path.with_extension("before-etcd.db"))
+            .map_err(|source| StoreError::SetAside { path: path.clone(), source })
+    }
+
+    fn sqlite(&self) -> Result<Option<Sqlite>, StoreError> {
+        self.0.database.exists().then(|| Sqlite::open(&self.0.database)).transpose()
+    }
+}

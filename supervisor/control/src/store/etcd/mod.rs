@@ -1,0 +1,155 @@
+//! The store that outlives a machine: keys under one prefix of an etcd cluster.
+
+mod election;
+mod endpoints;
+mod history;
+mod inheritance;
+mod keys;
+mod layout;
+mod settings;
+mod trouble;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::time::Duration;
+
+use etcd_client::{Compare, CompareOp, GetOptions, KeyValue, SortOrder, SortTarget, Txn, TxnOp};
+use ringkeeper_core::{Commit, Incident, Ledger, Member, RunId};
+pub use settings::EtcdSettings;
+use tokio::sync::watch;
+
+use self::endpoints::Endpoints;
+use self::history::Backlog;
+use self::keys::{Keys, decode, decode_stamp, encode_stamp, end_of, found, get, get_all};
+use super::{Stamp, StoreError};
+
+/// How long one member may take over one request before the next member is asked.
+const PATIENCE: Duration = Duration::from_secs(3);
+const INCIDENTS_PER_READ: i64 = 1000;
+
+#[derive(Clone)]
+pub(super) struct Etcd(Arc<Shared>);
+
+struct Shared {
+    endpoints: Endpoints,
+    keys: Keys,
+    /// The home's SQLite file, which an empty prefix inherits.
+    database: PathBuf,
+    /// The campaign's, or 0.
+    lease: AtomicI64,
+    /// The campaign listens to this for as long as it runs.
+    resigned: watch::Sender<bool>,
+    backlog: Backlog,
+}
+
+impl Etcd {
+    pub fn open(settings: &EtcdSettings, database: PathBuf) -> Result<Self, StoreError> {
+        Ok(Self(Arc::new(Shared {
+            endpoints: Endpoints::new(settings)?,
+            keys: Keys::new(&settings.cluster),
+            database,
+            lease: AtomicI64::default(),
+            resigned: watch::Sender::default(),
+            backlog: Backlog::default(),
+        })))
+    }
+
+    pub async fn check(&self) -> Result<(), StoreError> {
+        self.has_record().await.map(drop)
+    }
+
+    pub async fn load(&self) -> Result<Ledger, StoreError> {
+        let keys = &self.0.keys;
+        let newest = GetOptions::new().with_prefix().with_sort(SortTarget::Key, SortOrder::Descend);
+        let last = |folder| TxnOp::get(folder, Some(newest.clone().with_limit(1)));
+        let [format, jobs, members, last_fault, last_jitter] = self
+            .read([
+                get(keys.format()),
+                get_all(keys.jobs()),
+                get_all(keys.members()),
+                last(keys.incidents(false)),
+                last(keys.incidents(true)),
+            ])
+            .await?;
+        if !keys.check_format(&format)? {
+            return self.inherited_ledger().await;
+        }
+        let member = |pair| decode(pair).map(|member: Member| (member.name.clone(), member));
+        let mut last_incident = 0;
+        for pair in last_fault.iter().chain(&last_jitter) {
+            last_incident = decode::<Incident>(pair)?.id.max(last_incident);
+        }
+        Ok(Ledger {
+            jobs: layout::jobs(keys, &jobs)?,
+            members: members.iter().map(member).collect::<Result<_, _>>()?,
+            last_incident,
+        })
+    }
+
+    pub async fn incidents(&self, run: Option<RunId>) -> Result<Vec<Incident>, StoreError> {
+        if !self.has_record().await? {
+            return self.inherited_incidents(run).await;
+        }
+        let mut incidents = Vec::<Incident>::new();
+        for folder in [false, true].map(|is_jitter| self.0.keys.incidents(is_jitter)) {
+            let page = GetOptions::new().with_range(end_of(&folder)).with_limit(INCIDENTS_PER_READ);
+            let mut next = Some(folder.into_bytes());
+            while let Some(from) = next {
+                let [pairs] = self.read([TxnOp::get(from, Some(page.clone()))]).await?;
+                incidents.extend(pairs.iter().map(decode).collect::<Result<Vec<_>, _>>()?);
+                let last_of_full_page = pairs.get(INCIDENTS_PER_READ as usize - 1);
+                next = last_of_full_page.map(|last| [last.key(), b"\0"].concat());
+            }
+        }
+        incidents.retain(|incident| run.is_none_or(|run| run == incident.run));
+        incidents.sort_by_key(|incident| incident.id);
+        Ok(incidents)
+    }
+
+    pub async fn commit(&self, stamp: Stamp, commit: Commit) -> Result<(), StoreError> {
+        for batch in layout::batches(&self.0.keys, commit) {
+            self.write(stamp, batch.operations()).await?;
+            self.0.backlog.add(batch.bytes);
+        }
+        Ok(())
+    }
+
+    /// Succeeds if the fence is in the stamp's term and no later stamp has passed it.
+    async fn write(
+        &self,
+        stamp: Stamp,
+        operations: impl IntoIterator<Item = TxnOp>,
+    ) -> Result<(), StoreError> {
+        let fence = self.0.keys.fence();
+        let (this_term, next) =
+            (format!("{:020}", stamp.term.0), Stamp { serial: stamp.serial + 1, ..stamp });
+        let advance = TxnOp::put(&*fence, encode_stamp(stamp), None);
+        let txn = Txn::new()
+            .when([
+                Compare::value(&*fence, CompareOp::Greater, this_term),
+                Compare::value(&*fence, CompareOp::Less, encode_stamp(next)),
+            ])
+            .and_then(operations.into_iter().chain([advance]).collect::<Vec<_>>())
+            .or_else([get(fence)]);
+        let response = self.0.endpoints.txn(PATIENCE, txn).await?;
+        if response.succeeded() {
+            return Ok(());
+        }
+        let [newest] = found(&response);
+        Err(stamp.refusal(decode_stamp(&newest)?))
+    }
+
+    /// Reads at one revision.
+    async fn read<const N: usize>(
+        &self,
+        reads: [TxnOp; N],
+    ) -> Result<[Vec<KeyValue>; N], StoreError> {
+        Ok(found(&self.0.endpoints.txn(PATIENCE, Txn::new().and_then(reads)).await?))
+    }
+
+    async fn has_record(&self) -> Result<bool, StoreError> {
+        let [format] = self.read([get(self.0.keys.format())]).await?;
+        self.0.keys.check_format(&format)
+    }
+}

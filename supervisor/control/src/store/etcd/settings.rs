@@ -1,0 +1,121 @@
+//! How to reach etcd.
+
+use std::fmt;
+
+use etcd_client::{Certificate, ConnectOptions, Identity, TlsOptions};
+use serde::{Deserialize, Serialize};
+use tonic::transport::{Endpoint, Uri};
+
+use super::trouble::root_cause;
+use crate::store::StoreError;
+
+const URL_ADVICE: &str = "Give each member's client URL, such as http://10.0.0.1:2379.";
+pub(super) const CA_ADVICE: &str =
+    "Give the PEM certificate of the authority that signed etcd's certificates.";
+
+/// Holds certificates and keys as PEM text, not as paths, so that it can go to other machines.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EtcdSettings {
+    /// `http://HOST:PORT` or `https://HOST:PORT`, one for each etcd member.
+    pub urls: Vec<String>,
+    /// Names this cluster's keys, which all lie under `/ringkeeper/CLUSTER/`.
+    pub cluster: String,
+    /// The authority that signed etcd's certificates.
+    pub ca: Option<String>,
+    /// Ours, for an etcd that asks its clients for one.
+    pub certificate: Option<String>,
+    pub key: Option<String>,
+    pub user: Option<String>,
+    pub password: Option<String>,
+}
+
+impl EtcdSettings {
+    /// Refuses what can be seen to be wrong without asking etcd.
+    pub(super) fn options(&self) -> Result<ConnectOptions, StoreError> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        if self.cluster.is_empty() || !self.cluster.chars().all(is_plain) {
+            let problem = format!("{:?} cannot name a cluster in etcd", self.cluster);
+            return Err(wrong(problem, "Use letters, digits, dots, dashes and underscores."));
+        }
+        if self.urls.is_empty() {
+            return Err(wrong("etcd has no URL", URL_ADVICE));
+        }
+        let tls = self.tls()?;
+        self.urls.iter().try_for_each(|url| check_url(url, tls.is_some()))?;
+
+        // A member that is cut off from the rest then says so, and does not keep us waiting.
+        let mut options = ConnectOptions::new().with_require_leader(true);
+        if let Some(tls) = tls {
+            options = options.with_tls(tls);
+        }
+        match (&self.user, &self.password) {
+            (Some(user), Some(password)) => Ok(options.with_user(user, password)),
+            (None, None) => Ok(options),
+            _ => Err(wrong("etcd's user and password go together", "Give both or neither.")),
+        }
+    }
+
+    fn tls(&self) -> Result<Option<TlsOptions>, StoreError> {
+        let identity = match (&self.certificate, &self.key) {
+            (Some(certificate), Some(key)) => Some(Identity::from_pem(certificate, key)),
+            (None, None) => None,
+            _ => {
+                let problem = "the client certificate for etcd and its key go together";
+                return Err(wrong(problem, "Give both or neither."));
+            }
+        };
+        let Some(ca) = &self.ca else {
+            let problem = "there is a client certificate for etcd, but no certificate authority";
+            return identity.map_or(Ok(None), |_| Err(wrong(problem, CA_ADVICE)));
+        };
+        if !ca.contains("-----BEGIN CERTIFICATE-----") {
+            return Err(wrong("etcd's certificate authority is no PEM certificate", CA_ADVICE));
+        }
+        let mut tls = TlsOptions::new().ca_certificate(Certificate::from_pem(ca));
+        if let Some(identity) = identity {
+            tls = tls.identity(identity);
+        }
+        // This parses them, and connects to nothing.
+        if let Err(error) = Endpoint::from_static("https://localhost").tls_config(tls.clone()) {
+            return Err(wrong(
+                format!("cannot use the certificates for etcd: {}", root_cause(&error)),
+                "Give them as PEM, with the unencrypted key that belongs to the client's.",
+            ));
+        }
+        Ok(Some(tls))
+    }
+}
+
+fn check_url(url: &str, has_ca: bool) -> Result<(), StoreError> {
+    if url.contains('@') {
+        return Err(wrong("an etcd URL holds a user", "Give the user and password apart."));
+    }
+    let is_bare = |uri: &Uri| uri.port().is_some() && matches!(uri.path(), "" | "/");
+    let uri = url.parse().ok().filter(is_bare);
+    match (uri.as_ref().map(Uri::scheme_str), has_ca) {
+        (Some(Some("http")), false) | (Some(Some("https")), true) | (Some(None), _) => Ok(()),
+        (Some(Some("http")), true) => Err(wrong(
+            format!("there are certificates for etcd, but {url} is not encrypted"),
+            "Write https://, or leave the certificates out.",
+        )),
+        (Some(Some("https")), false) => {
+            Err(wrong(format!("{url} needs a certificate authority"), CA_ADVICE))
+        }
+        _ => Err(wrong(format!("{url:?} is not a URL of etcd"), URL_ADVICE)),
+    }
+}
+
+fn wrong(problem: impl Into<String>, advice: &'static str) -> StoreError {
+    StoreError::Etcd { problem: problem.into(), advice }
+}
+
+/// Leaves out the secrets.
+impl fmt::Debug for EtcdSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EtcdSettings")
+            .field("urls", &self.urls)
+            .field("cluster", &self.cluster)
+            .field("user", &self.user)
+            .finish_non_exhaustive()
+    }
+}
