@@ -16,7 +16,7 @@ pub const LARGEST_FILE: usize = 256 << 10;
 const MOST_NODES: u32 = 1024;
 const MOST_RANKS_PER_NODE: u32 = 64;
 
-const KEYS: [&str; 14] = [
+pub(super) const KEYS: [&str; 14] = [
     "name",
     "command",
     "prepare",

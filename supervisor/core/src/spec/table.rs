@@ -9,6 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::Template;
 use super::error::{SpecError, suggest};
+use super::file::KEYS;
 
 /// The file's text, and the variables that its strings may use.
 #[derive(Clone, Copy)]
@@ -43,7 +44,11 @@ impl<'a> Table<'a> {
             return Ok(self);
         };
         let problem = format!("unknown key `{}{}`", self.prefix, stray.get_ref().escape_debug());
-        let fix = suggest(stray.get_ref(), keys.iter().copied());
+        let fix = if !self.prefix.is_empty() && KEYS.contains(&stray.get_ref().as_ref()) {
+            "Move it above the first [table].".into()
+        } else {
+            suggest(stray.get_ref(), keys.iter().copied())
+        };
         Err(SpecError::new(problem, fix).at(self.source.text, stray.span()))
     }
 

@@ -1,0 +1,118 @@
+//! The first cause is blamed, not the loudest.
+
+use std::time::Duration;
+
+use ringkeeper_core::signal::{Counters, Ending, Offer, Sdk, Stopped};
+use ringkeeper_core::{Command, Epoch, JobState, Kind};
+
+use crate::stage::{RUN, Stage};
+
+fn three_ranks() -> Stage {
+    Stage::new(1, "ranks_per_node = 3")
+}
+
+fn freeze(stage: &mut Stage, rank: u32) {
+    stage.rank(rank).stopped = Some(Stopped { pid: 1, age: Duration::ZERO });
+}
+
+fn count(stage: &mut Stage, positions: [(u64, u64, &str); 3]) {
+    for (rank, (entered, finished, latest)) in (0..).zip(positions) {
+        let latest = Some(latest.into());
+        stage.rank(rank).counters =
+            vec![Counters { entered, finished, latest, ..Counters::default() }];
+    }
+}
+
+#[test]
+fn a_victim_that_is_reported_first_is_cleared_when_the_killed_rank_is() {
+    let mut stage = Stage::new(2, "nodes = 2");
+    stage.unheard.insert(1);
+    stage.exit(1, Ending::Signal(9));
+    stage.exit(0, Ending::Code(1));
+    stage.pass(0.1);
+    assert_eq!(stage.blames(), [(Kind::RankExited, vec![0])]);
+
+    stage.heal();
+    stage.pass(1.0);
+    assert_eq!(stage.blames(), [(Kind::RankExited, vec![1])]);
+    assert_eq!((stage.job().state, stage.job().epoch), (JobState::Running, Epoch(2)));
+}
+
+#[test]
+fn peers_that_give_up_on_a_frozen_rank_are_its_victims() {
+    let mut stage = three_ranks();
+    freeze(&mut stage, 2);
+    stage.pass(2.0);
+    stage.exit(0, Ending::Signal(6));
+    stage.pass(1.0);
+    assert_eq!(stage.blames(), [(Kind::RankFrozen, vec![2])]);
+}
+
+#[test]
+fn a_freeze_is_jitter_up_to_its_timeout_and_a_fault_from_then() {
+    let mut stage = three_ranks();
+    freeze(&mut stage, 1);
+    stage.pass(2.9);
+    stage.rank(1).stopped = None;
+    stage.pass(10.0);
+    assert_eq!((stage.blames(), stage.job().epoch), (vec![(Kind::Jitter, vec![1])], Epoch(1)));
+
+    freeze(&mut stage, 1);
+    stage.pass(3.0);
+    assert_eq!(stage.blames()[1..], [(Kind::RankFrozen, vec![1])]);
+}
+
+#[test]
+fn the_rank_that_has_not_entered_is_stuck_and_with_none_the_job_is_stalled() {
+    for (middle, blame) in
+        [((7, 7, "a"), (Kind::RankStuck, vec![1])), ((8, 7, "b"), (Kind::JobStalled, vec![]))]
+    {
+        let mut stage = three_ranks();
+        count(&mut stage, [(8, 7, "b"), middle, (8, 7, "b")]);
+        stage.pass(59.9);
+        assert_eq!(stage.blames(), []);
+        stage.pass(0.1);
+        assert_eq!(stage.blames(), [blame]);
+    }
+}
+
+#[test]
+fn an_idle_ring_is_not_stalled() {
+    let mut stage = three_ranks();
+    count(&mut stage, [(8, 8, "a"); 3]);
+    stage.pass(1000.0);
+    assert_eq!(stage.blames(), []);
+}
+
+#[test]
+fn the_odd_one_out_is_the_mismatch() {
+    let mut stage = three_ranks();
+    count(&mut stage, [(8, 7, "barrier"), (8, 7, "all-reduce"), (8, 7, "all-reduce")]);
+    stage.pass(0.1);
+    assert_eq!(stage.blames(), [(Kind::Mismatch, vec![0])]);
+}
+
+#[test]
+fn ranks_of_different_versions_are_not_retried() {
+    let mut stage = three_ranks();
+    for (rank, protocol) in [(0, 1), (1, 1), (2, 2)] {
+        let offer = Offer { protocol, transports: vec!["tcp".into()], ..Offer::default() };
+        stage.rank(rank).sdk = Some(Sdk { epoch: Epoch(1), offer: Some(offer), ..Sdk::default() });
+    }
+    stage.pass(1.0);
+    assert_eq!(
+        (stage.blames(), stage.job().state),
+        (vec![(Kind::Mismatch, vec![2])], JobState::Failed)
+    );
+}
+
+#[test]
+fn a_hold_lasts_as_long_as_it_was_asked_for() {
+    let mut stage = three_ranks();
+    stage.command(Command::Hold(RUN, Duration::from_secs(60)));
+    freeze(&mut stage, 0);
+    stage.pass(59.9);
+    assert_eq!(stage.blames(), []);
+    stage.pass(0.1);
+    assert_eq!(stage.blames(), [(Kind::RankFrozen, vec![0])]);
+}

@@ -1,0 +1,94 @@
+//! What a job file means, and what is said of one that is wrong.
+
+use std::time::Duration;
+
+use ringkeeper_core::spec::{JobFile, JobSpec, LARGEST_FILE, Setting, decode};
+
+fn read(bytes: impl AsRef<[u8]>, vars: &[(&str, &str)]) -> Result<JobSpec, String> {
+    let vars = vars.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+    let setting = Setting {
+        path: "/jobs/chat/job.toml".into(),
+        vars,
+        checkpoints: "/home/checkpoints".into(),
+    };
+    let file = decode(bytes.as_ref()).and_then(|text| JobFile::parse(&text, &setting));
+    file.map(|file| file.spec).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_command_is_all_that_a_job_needs() {
+    let spec = read("command = ['sleep', 600]", &[]).unwrap();
+    assert_eq!(
+        (spec.name.as_str(), spec.checkpoint_store.as_str()),
+        ("chat", "/home/checkpoints/chat")
+    );
+    assert_eq!((spec.nodes, spec.ranks_per_node, spec.restart_budget), (vec![1], 1, 5));
+    assert_eq!(spec.command[1].literal(), Some("600"));
+    let timeouts =
+        [spec.timeouts.silent, spec.timeouts.collective, spec.timeouts.busy, spec.timeouts.startup];
+    assert_eq!(timeouts, [3, 60, 600, 1800].map(Duration::from_secs));
+}
+
+#[test]
+fn any_name_has_a_folder_of_its_own_inside_the_home() {
+    let store =
+        |name| read(format!("name = '{name}'\ncommand = ['x']"), &[]).unwrap().checkpoint_store;
+    assert_eq!(store("../a"), "/home/checkpoints/___a.7132d6a6838c3be5");
+    assert_ne!(store("é"), store("è"));
+}
+
+#[test]
+fn variables_fill_any_value_and_other_braces_stay() {
+    let job = r#"command = ['x', '{"a": {"b": {vars.n}}} {vars.text} {other} {']
+                 nodes = '{vars.n}:4'
+                 timeouts.silent = '{vars.n}.5s'
+                 checkpoint.store = 'saved/{vars.n}'
+                 vars = { n = 1, text = '' }"#;
+    let spec = read(job, &[("n", "2"), ("text", "{rank}")]).unwrap();
+    assert_eq!(spec.command[1].literal(), Some(r#"{"a": {"b": 2}} {rank} {other} {"#));
+    assert_eq!((spec.nodes, spec.timeouts.silent), (vec![2, 3, 4], Duration::from_millis(2500)));
+    assert_eq!(spec.checkpoint_store, "/jobs/chat/saved/2");
+    assert!(read(job, &[("txet", "")]).unwrap_err().ends_with("Did you mean `text`?"));
+}
+
+#[test]
+fn the_encodings_of_windows_editors_mean_the_same() {
+    let text = "\u{feff}name = 'é'\r\ncommand = ['x']\r\n";
+    let plain = read("name = 'é'\ncommand = ['x']", &[]);
+    assert_eq!(read(text, &[]), plain);
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_eq!(read(text.encode_utf16().flat_map(unit).collect::<Vec<_>>(), &[]), plain);
+    }
+    assert!(read(b"\nname = '\xe9'", &[]).unwrap_err().starts_with("2:9: this is not UTF-8"));
+    assert!(read(vec![b' '; LARGEST_FILE + 1], &[]).unwrap_err().contains("at most 256 KiB"));
+}
+
+#[test]
+fn each_mistake_has_its_place_and_its_fix() {
+    let cases = [
+        (
+            "[timeouts]\nsilent = 3",
+            "3:10: `timeouts.silent` must be a duration",
+            r#"silent = "30s""#,
+        ),
+        ("[timeouts]\nsilent = '10ms'", "3:10: `timeouts.silent` must be from 1s", r#""30s""#),
+        ("[timeouts]\nslient = '3s'", "3:1: unknown key `timeouts.slient`", "`silent`?"),
+        ("[restart]\nnodes = 2", "3:1: unknown key `restart.nodes`", "above the first [table]."),
+        ("restart = 5", "2:11: `restart` must be a table", "[restart], with its keys below."),
+        ("ranks_per_node = 0", "2:18: `ranks_per_node` must be a whole number from 1", "= 2"),
+        ("nodes = '4:2'", "2:9: `nodes` must be a number", "nodes = 2"),
+        ("intent = 'trainig'", "2:10: `intent` cannot be", "`training`?"),
+        ("name = '{rank}'", "2:8: `name` is the same for every rank", "{vars.NAME}."),
+        ("env.A = '{vars.a}'", "2:9: the variable `a` has no value", "--var a=VALUE."),
+        (
+            "serve.listen = '0.0.0.0:80'",
+            "2:16: `serve.listen` would let anyone",
+            "if you mean that.",
+        ),
+        ("name = “x”", "2:8: ", "lists in [brackets]."),
+    ];
+    for (line, place, fix) in cases {
+        let error = read(format!("command = ['x']\n{line}"), &[]).unwrap_err();
+        assert!(error.starts_with(place) && error.ends_with(fix), "{error}");
+    }
+}

@@ -1,0 +1,160 @@
+//! A cluster with one job, and nodes that do as they are told. Stories edit what they report.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ringkeeper_core::signal::{Ending, Exit, Peer, Process, Report};
+use ringkeeper_core::spec::{JobFile, Setting};
+use ringkeeper_core::{
+    Cluster, Command, Incident, Input, JobStatus, Kind, Ledger, NodeName, Now, Origin, Part, Rank,
+    RunId,
+};
+
+const TICK: Duration = Duration::from_millis(100);
+pub const RUN: RunId = RunId(1);
+
+pub struct Stage {
+    pub cluster: Cluster,
+    pub now: Duration,
+    pub nodes: Vec<Report>,
+    /// Nodes that the controller does not hear.
+    pub unheard: BTreeSet<usize>,
+    /// Probes that do not arrive, as (from, to).
+    pub cut: BTreeSet<(usize, usize)>,
+    pub is_store_down: bool,
+    incidents: BTreeMap<u64, Incident>,
+    last_pid: u32,
+}
+
+impl Stage {
+    /// Runs `job` for a second, by when it has started if it can.
+    pub fn new(nodes: usize, job: &str) -> Self {
+        let node =
+            |n| Report { name: name(n), free_ports: (1000..1100).collect(), ..Report::default() };
+        let mut stage = Self {
+            cluster: Cluster::new(Ledger::default()),
+            now: Duration::ZERO,
+            nodes: (0..nodes).map(node).collect(),
+            unheard: BTreeSet::new(),
+            cut: BTreeSet::new(),
+            is_store_down: false,
+            incidents: BTreeMap::new(),
+            last_pid: 99,
+        };
+        stage.pass(0.1);
+        let file = JobFile::parse(&format!("command = ['x']\n{job}"), &Setting::default()).unwrap();
+        stage.cluster.submit(file.spec, Origin::default()).unwrap();
+        stage.pass(1.0);
+        stage
+    }
+
+    pub fn pass(&mut self, seconds: f64) {
+        for _ in 0..(seconds * 10.0).round() as u32 {
+            self.now += TICK;
+            for node in 0..self.nodes.len() {
+                self.age(node);
+                if !self.unheard.contains(&node) {
+                    self.obey(node);
+                    self.step(Input::Node(self.nodes[node].clone()));
+                }
+            }
+            self.step(Input::Tick);
+        }
+    }
+
+    pub fn command(&mut self, command: Command) {
+        self.step(Input::Command(command));
+    }
+
+    /// The newest process of a rank.
+    pub fn rank(&mut self, rank: u32) -> &mut Process {
+        let processes = self.nodes.iter_mut().flat_map(|node| &mut node.processes);
+        let launches = processes.filter(|(slot, _)| slot.part == Part::Rank(Rank(rank)));
+        launches.max_by_key(|(slot, _)| slot.launch).unwrap().1
+    }
+
+    pub fn exit(&mut self, rank: u32, how: Ending) {
+        self.rank(rank).exit = Some(exit(how, false));
+    }
+
+    pub fn power_off(&mut self, node: usize) {
+        self.unheard.insert(node);
+        self.cut.extend((0..self.nodes.len()).flat_map(|other| [(node, other), (other, node)]));
+    }
+
+    pub fn heal(&mut self) {
+        self.unheard.clear();
+        self.cut.clear();
+    }
+
+    pub fn job(&self) -> JobStatus {
+        self.cluster.job_status(RUN).unwrap()
+    }
+
+    /// The node of each rank.
+    pub fn ring(&self) -> String {
+        self.job().ranks.iter().map(|rank| rank.node.0.as_str()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Each stored incident's kind and the ranks that it blames.
+    pub fn blames(&self) -> Vec<(Kind, Vec<u32>)> {
+        let ranks =
+            |it: &Incident| it.culprits.iter().map(|culprit| culprit.rank.unwrap().0).collect();
+        self.incidents.values().map(|incident| (incident.kind, ranks(incident))).collect()
+    }
+
+    pub fn last_incident(&self) -> &Incident {
+        self.incidents.values().last().unwrap()
+    }
+
+    fn step(&mut self, input: Input) {
+        let commit = self.cluster.step(Now { steady: self.now, ..Now::default() }, input);
+        if let Some(commit) = commit.filter(|_| !self.is_store_down) {
+            self.incidents.extend(commit.incidents.iter().map(|it| (it.id, it.clone())));
+            self.cluster.committed(commit);
+        }
+    }
+
+    fn age(&mut self, node: usize) {
+        for process in self.nodes[node].processes.values_mut() {
+            (process.age, process.idle) = (process.age + TICK, process.idle + TICK);
+            process.exit.iter_mut().for_each(|exit| exit.age += TICK);
+            process.stopped.iter_mut().for_each(|stopped| stopped.age += TICK);
+            process
+                .counters
+                .iter_mut()
+                .for_each(|it| (it.age, it.finished_age) = (it.age + TICK, it.finished_age + TICK));
+        }
+        for from in (0..self.nodes.len()).filter(|from| *from != node) {
+            let peer = self.nodes[node].peers.entry(name(from)).or_default();
+            let silence =
+                if self.cut.contains(&(from, node)) { peer.silence + TICK } else { Duration::ZERO };
+            *peer = Peer { silence, was_heard: true, hailed_for: peer.hailed_for + TICK };
+        }
+    }
+
+    fn obey(&mut self, node: usize) {
+        let launches = self.cluster.orders(&name(node)).launches;
+        let wanted: Vec<_> =
+            launches.iter().filter(|it| it.stop_within.is_none()).map(|it| it.slot).collect();
+        for (_, process) in
+            self.nodes[node].processes.iter_mut().filter(|(slot, _)| !wanted.contains(slot))
+        {
+            process.exit.get_or_insert(exit(Ending::Signal(9), true));
+        }
+        for slot in wanted {
+            self.nodes[node].processes.entry(slot).or_insert_with(|| {
+                self.last_pid += 1;
+                Process { pid: Some(self.last_pid), ..Process::default() }
+            });
+        }
+    }
+}
+
+pub fn name(node: usize) -> NodeName {
+    NodeName(format!("n{node}"))
+}
+
+fn exit(how: Ending, ordered: bool) -> Exit {
+    Exit { how, ordered, age: Duration::ZERO, last_lines: Vec::new() }
+}
