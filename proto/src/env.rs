@@ -16,5 +16,7 @@ pub const PAGE: &str = "RINGKEEPER_PAGE";
 pub const ADDRESS: &str = "RINGKEEPER_ADDRESS";
 /// The job's checkpoint store: a folder or a URL.
 pub const CHECKPOINT_STORE: &str = "RINGKEEPER_CHECKPOINT_STORE";
+/// A step that the run has saved, so that a store which looks empty is the wrong one.
+pub const CHECKPOINT_STEP: &str = "RINGKEEPER_CHECKPOINT_STEP";
 /// A private folder in the node's shared memory that outlives ranks and ends with the job.
 pub const SHARED_MEMORY: &str = "RINGKEEPER_SHARED_MEMORY";

@@ -67,8 +67,10 @@ impl Checkpoints {
         if let Some(folder) = variable(env::SHARED_MEMORY) {
             options = options.memory_tier(folder);
         }
-        if let Some(known) = ring.reporter().rendezvous.states().borrow().checkpoint {
-            options = options.expect_step(known.step);
+        let seen = ring.reporter().rendezvous.states().borrow().checkpoint.map(|it| it.step);
+        let told = || variable(env::CHECKPOINT_STEP)?.to_str()?.parse().ok();
+        if let Some(step) = seen.or_else(told) {
+            options = options.expect_step(step);
         }
         Self::restore_from(ring, &store, options, load)
     }

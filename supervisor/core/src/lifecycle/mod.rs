@@ -123,6 +123,8 @@ impl Turn<'_> {
         if let Some(verdict) = self.scene().judge() {
             return self.recover(verdict);
         }
+        // That there is one must outlive us. Ranks that have moved would else start from nothing.
+        self.job.checkpoint = self.job.checkpoint.or_else(|| self.scene().newest_checkpoint());
         self.record_jitter();
         self.record_unreachable();
         self.advance();

@@ -145,6 +145,9 @@ impl Writer<'_> {
         {
             launch.env.insert(name.into(), value);
         }
+        if let Some(checkpoint) = self.job.checkpoint {
+            launch.env.insert("RINGKEEPER_CHECKPOINT_STEP".into(), checkpoint.step.to_string());
+        }
         if spec.gpus_per_rank > 0 {
             let gpus = plan.seats[rank.0 as usize].gpus.join(",");
             launch.env.insert("CUDA_VISIBLE_DEVICES".into(), gpus);
