@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::activation::softmax;
 use super::floats;
-use super::panel::{Line, WIDTH, accumulate};
+use super::panel::{Line, Panel, WIDTH, accumulate};
 
 /// How many tokens a block of the cache holds: its keys are then exactly one panel.
 pub const BLOCK_TOKENS: usize = WIDTH;
@@ -190,18 +190,21 @@ impl Attention<'_> {
         let visible = tile.queries[rows - 1].visible;
         let padded = visible.next_multiple_of(BLOCK_TOKENS);
         let lines = self.cache.lines_of(tile.head, self.layer);
-        let blocks = tile.slots[..padded / BLOCK_TOKENS]
-            .iter()
-            .map(|&slot| self.cache.blocks[slot as usize][lines.clone()].split_at(head_dim));
+        let blocks = padded / BLOCK_TOKENS;
+        let keys_and_values = |block: usize| {
+            let slot = tile.slots[block.min(blocks - 1)];
+            self.cache.blocks[slot as usize][lines.clone()].split_at(head_dim)
+        };
 
         let scale = (head_dim as f32).sqrt().recip();
         let vectors = tile.queries.iter().flat_map(|query| &q[query.offset..][..head_dim]);
         let scaled: Vec<f32> = vectors.map(|value| value * scale).collect();
         let mut scores = vec![0.0; rows * padded];
         let mut sums = vec![Line::zeroed(); rows];
-        for (index, (keys, _)) in blocks.clone().enumerate() {
-            accumulate(&mut sums, &scaled, head_dim, keys);
-            for (scores, line) in scores[index * BLOCK_TOKENS..].chunks_mut(padded).zip(&mut sums) {
+        for block in 0..blocks {
+            let [(lines, _), (next, _)] = [block, block + 1].map(keys_and_values);
+            accumulate(&mut sums, &scaled, head_dim, Panel { lines, next });
+            for (scores, line) in scores[block * BLOCK_TOKENS..].chunks_mut(padded).zip(&mut sums) {
                 scores[..BLOCK_TOKENS].copy_from_slice(&line.0);
                 *line = Line::zeroed();
             }
@@ -215,11 +218,14 @@ impl Attention<'_> {
         let totals: Vec<f32> = totals.collect();
 
         let mut sums = vec![Line::zeroed(); head_dim.div_ceil(WIDTH) * rows];
-        for (first, (_, values)) in (0..).step_by(BLOCK_TOKENS).zip(blocks) {
+        for block in 0..blocks {
+            let [(_, values), (_, next)] = [block, block + 1].map(keys_and_values);
+            let first = block * BLOCK_TOKENS;
             // The rest of the last block is left over from another sequence.
             let tokens = BLOCK_TOKENS.min(visible - first);
-            for (sums, panel) in sums.chunks_mut(rows).zip(values.chunks(BLOCK_TOKENS)) {
-                accumulate(sums, &scores[first..], padded, &panel[..tokens]);
+            for (sums, at) in sums.chunks_mut(rows).zip((0..).step_by(BLOCK_TOKENS)) {
+                let panel = Panel { lines: &values[at..at + tokens], next: &next[at..] };
+                accumulate(sums, &scores[first..], padded, panel);
             }
         }
 

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::floats;
-use super::panel::{Element, Line, WIDTH, accumulate};
+use super::panel::{Element, Line, Panel, WIDTH, accumulate};
 
 /// A row-major matrix as it lies in a file, aligned or not.
 #[derive(Clone, Copy)]
@@ -81,9 +81,10 @@ trait Panels: Send + Sync {
 
 impl<T: Element> Panels for Vec<Line<T>> {
     fn multiply(&self, sums: &mut [Line<f32>], x: &[f32], inputs: usize) {
-        sums.par_chunks_mut(x.len() / inputs)
-            .zip(self.par_chunks(inputs))
-            .for_each(|(sums, panel)| accumulate(sums, x, inputs, panel));
+        sums.par_chunks_mut(x.len() / inputs).enumerate().for_each(|(index, sums)| {
+            let (lines, next) = self[index * inputs..].split_at(inputs);
+            accumulate(sums, x, inputs, Panel { lines, next });
+        });
     }
 
     fn column(&self, lines: Range<usize>, column: usize) -> Vec<f32> {

@@ -21,6 +21,13 @@ unsafe impl<T: Element> Zeroable for Line<T> {}
 // SAFETY: every `Element` is 2 or 4 bytes of plain data, so 32 fill the alignment with no padding.
 unsafe impl<T: Element> Pod for Line<T> {}
 
+#[derive(Clone, Copy)]
+pub struct Panel<'a, T> {
+    pub lines: &'a [Line<T>],
+    /// What will be multiplied next, to be fetched from memory meanwhile.
+    pub next: &'a [Line<T>],
+}
+
 /// A format that weights stay in until they are in a register.
 pub trait Element: Pod + Into<f32> + Send + Sync {
     /// Where a column sits in a line. By default columns `c` and `c + 16` share a 32-bit lane, so
@@ -70,12 +77,12 @@ fn finite_f16_in_low_bits<S: Simd>(bits: u32x16<S>) -> f32x16<S> {
     f32x16::from_bits(rebiased.min(subnormal).to_bits() | ((bits & 0x8000) << 16))
 }
 
-/// Adds `rows[r * stride + k] * panel[k]` to `sums[r]`, for each `k` in order.
+/// Adds `rows[r * stride + k] * panel.lines[k]` to `sums[r]`, for each `k` in order.
 pub fn accumulate<T: Element>(
     sums: &mut [Line<f32>],
     rows: &[f32],
     stride: usize,
-    panel: &[Line<T>],
+    panel: Panel<T>,
 ) {
     dispatch!(Level::new(), simd => accumulate_with(simd, sums, rows, stride, panel));
 }
@@ -86,7 +93,7 @@ pub(super) fn accumulate_with<S: Simd, T: Element>(
     sums: &mut [Line<f32>],
     rows: &[f32],
     stride: usize,
-    panel: &[Line<T>],
+    panel: Panel<T>,
 ) {
     // Only AVX-512 has the registers for more than two rows of sums.
     let wide = S::f32s::LEN == 16;
@@ -103,6 +110,33 @@ pub(super) fn accumulate_with<S: Simd, T: Element>(
     }
 }
 
+/// Only a hint, so the address need not be valid.
+#[inline(always)]
+fn prefetch<T>(line: *const Line<T>) {
+    for offset in (0..size_of::<Line<T>>()).step_by(align_of::<Line<T>>()) {
+        let address = line.cast::<i8>().wrapping_add(offset);
+        std::cfg_select! {
+            target_arch = "x86_64" => {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                // SAFETY: every x86-64 processor has it, and it never faults.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>(address) }
+            }
+            target_arch = "aarch64" => {
+                // SAFETY: it never faults, and changes no register or memory.
+                unsafe {
+                    std::arch::asm!(
+                        "prfm pldl2keep, [{}]", in(reg) address,
+                        options(nostack, readonly, preserves_flags),
+                    )
+                }
+            }
+            _ => {
+                let _ = address;
+            }
+        }
+    }
+}
+
 /// Does the first `ROWS` rows with their sums in registers, and returns that number.
 #[inline(always)]
 fn tile<S: Simd, T: Element, const ROWS: usize>(
@@ -110,14 +144,15 @@ fn tile<S: Simd, T: Element, const ROWS: usize>(
     sums: &mut [Line<f32>],
     rows: &[f32],
     stride: usize,
-    panel: &[Line<T>],
+    panel: Panel<T>,
 ) -> usize {
-    let rows: [&[f32]; ROWS] = array::from_fn(|row| &rows[row * stride..][..panel.len()]);
+    let rows: [&[f32]; ROWS] = array::from_fn(|row| &rows[row * stride..][..panel.lines.len()]);
     let mut held = [[f32x16::splat(simd, 0.0); 2]; ROWS];
     for row in 0..ROWS {
         held[row] = f32::widen(simd, &sums[row]);
     }
-    for (k, line) in panel.iter().enumerate() {
+    for (k, line) in panel.lines.iter().enumerate() {
+        prefetch(panel.next.as_ptr().wrapping_add(k));
         let [low, high] = T::widen(simd, line);
         for row in 0..ROWS {
             let factor = f32x16::splat(simd, rows[row][k]);

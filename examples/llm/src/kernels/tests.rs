@@ -3,7 +3,7 @@ use candle_core::{Device, Tensor, WithDType};
 use fearless_simd::{Level, dispatch};
 use half::{bf16, f16};
 
-use super::panel::{Element, Line, accumulate, accumulate_with};
+use super::panel::{Element, Line, Panel, accumulate, accumulate_with};
 use super::*;
 use crate::testing::{assert_close, noise};
 
@@ -62,11 +62,11 @@ fn every_finite_f16_is_widened_exactly() {
 #[test]
 fn the_oldest_instruction_set_agrees_with_the_newest() {
     let weights = noise(1, 40 * 32);
-    let panel: Vec<_> = weights.as_chunks().0.iter().map(|w| Line(w.map(bf16::from_f32))).collect();
-    let rows = noise(2, 11 * 40);
+    let lines: Vec<_> = weights.as_chunks().0.iter().map(|w| Line(w.map(bf16::from_f32))).collect();
+    let (panel, rows) = (Panel { lines: &lines, next: &[] }, noise(2, 11 * 40));
     let (mut oldest, mut newest) = ([Line::zeroed(); 11], [Line::zeroed(); 11]);
-    dispatch!(Level::baseline(), simd => accumulate_with(simd, &mut oldest, &rows, 40, &panel));
-    accumulate(&mut newest, &rows, 40, &panel);
+    dispatch!(Level::baseline(), simd => accumulate_with(simd, &mut oldest, &rows, 40, panel));
+    accumulate(&mut newest, &rows, 40, panel);
     // Only close, because the oldest may have no fused multiply-add.
     assert_close(cast_slice(&oldest), cast_slice(&newest), 1e-5);
 }
