@@ -5,6 +5,7 @@
 pub mod etcd;
 pub mod json;
 mod lab;
+pub mod llm;
 pub mod process;
 
 use std::path::PathBuf;

@@ -6,6 +6,7 @@ mod daemons;
 mod job_files;
 mod lifetime;
 mod sdk_ranks;
+mod serving;
 mod unmodified_ranks;
 
 /// Three ranks that use the SDK, with short timeouts.

@@ -1,0 +1,42 @@
+//! Prints measurements beside their targets, as a Markdown table.
+
+use std::time::Duration;
+
+pub struct Row {
+    pub name: String,
+    pub unit: &'static str,
+    pub samples: Vec<f64>,
+    /// The most that any sample may be.
+    pub target: f64,
+}
+
+pub fn print_heading() {
+    println!("| measure | median | range | samples | target | |\n|---|---|---|---|---|---|");
+}
+
+impl Row {
+    pub fn of_times(
+        name: String,
+        times: impl IntoIterator<Item = Duration>,
+        target: Duration,
+    ) -> Self {
+        let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
+        let samples = times.into_iter().map(milliseconds).collect();
+        Self { name, unit: "ms", samples, target: milliseconds(target) }
+    }
+
+    pub fn print(&self) {
+        let Self { name, unit, target, .. } = self;
+        let mut sorted = self.samples.clone();
+        sorted.sort_by(f64::total_cmp);
+        let count = sorted.len();
+        let median = f64::midpoint(sorted[(count - 1) / 2], sorted[count / 2]);
+        let (least, most) = (sorted[0], sorted[count - 1]);
+        let verdict = if most <= *target { "met" } else { "MISSED" };
+        let digits = if *unit == "ms" { 0 } else { 2 };
+        println!(
+            "| {name} | {median:.digits$} {unit} | {least:.digits$} to {most:.digits$} | {count} \
+             | at most {target} | {verdict} |"
+        );
+    }
+}

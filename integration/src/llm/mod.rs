@@ -1,0 +1,88 @@
+//! The example job, and a client of its gateway.
+
+mod http;
+mod stream;
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::json::Job;
+use crate::{Lab, Up, program, repository};
+pub use stream::Stream;
+
+pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Beginnings that the model continues for thousands of tokens without ending.
+const ENDLESS: [&str; 8] = [
+    "[100, 102, 104, 106, 108, 110, 112,",
+    "The squares are 1, 4, 9, 16, 25, 36,",
+    "Chapter 1\nChapter 2\nChapter 3\nChapter 4\n",
+    "Day 1: rain. Day 2: sun. Day 3: rain. Day 4: sun. Day 5:",
+    "第1章 你好\n第2章 你好\n第3章 你好\n",
+    "In 1901 it rained. In 1902 it snowed. In 1903 it rained. In 1904",
+    "| n | 2n |\n| 1 | 2 |\n| 2 | 4 |\n| 3 | 6 |\n",
+    "10 green bottles, 11 green bottles, 12 green bottles,",
+];
+
+/// `examples/llm/job.toml`, running in a lab of its own.
+pub struct Server {
+    pub up: Up,
+    pub lab: Lab,
+    pub url: String,
+}
+
+impl Server {
+    /// The example as it is shipped, but on a free port.
+    pub fn start() -> Self {
+        Self::start_with(MODEL, 3)
+    }
+
+    pub fn start_with(model: &str, ranks: u32) -> Self {
+        fetch(model);
+        let lab = Lab::new();
+        let job = fs::read_to_string(repository("examples/llm/job.toml")).expect("the example");
+        let job = job.replace("ranks_per_node = 3", &format!("ranks_per_node = {ranks}"));
+        lab.write("supervisor.toml", job);
+        let model = format!("model={model}");
+        let up = lab.spawn(lab.command(["up", "--var", "port=0", "--var", &model]));
+        assert_eq!(lab.await_running_after(0).ranks.len(), ranks as usize);
+        let url = lab.await_job("its address", |job| job.url.is_some()).url.expect("just seen");
+        Self { up, lab, url }
+    }
+
+    pub fn job(&self) -> Job {
+        self.lab.await_running_after(0)
+    }
+
+    /// The status and the JSON of the answer.
+    pub fn post(&self, path: &str, body: impl AsRef<[u8]>) -> (u16, Value) {
+        let (status, body) = http::post(&self.url, path, body.as_ref());
+        (status, serde_json::from_reader(body).expect("the answer is JSON"))
+    }
+
+    /// Streams a greedy completion.
+    pub fn stream(&self, prompt: impl Into<Value>, max_tokens: u32) -> Stream {
+        let request = json!({
+            "model": MODEL, "prompt": prompt.into(), "max_tokens": max_tokens,
+            "temperature": 0, "stream": true,
+        });
+        let (status, events) =
+            http::post(&self.url, "/v1/completions", request.to_string().as_bytes());
+        assert_eq!(status, 200);
+        Stream::read(events)
+    }
+
+    /// Up to eight different streams that outlast whatever is done to them.
+    pub fn endless_streams(&self, count: usize) -> Vec<Stream> {
+        ENDLESS[..count].iter().map(|&prompt| self.stream(prompt, 8000)).collect()
+    }
+}
+
+/// Outside the waits of a test, as a download takes as long as the network likes.
+pub fn fetch(model: &str) {
+    let fetched = Command::new(program("ringkeeper-llm")).args(["fetch", model]).output();
+    let fetched = fetched.expect("ringkeeper-llm starts");
+    assert!(fetched.status.success(), "{}", String::from_utf8_lossy(&fetched.stderr));
+}

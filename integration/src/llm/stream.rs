@@ -1,0 +1,100 @@
+//! A streamed completion, read on a thread of its own so that arrival times are true.
+
+use std::io::{BufRead, BufReader};
+use std::net::{Shutdown, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use crate::wait_for;
+
+/// Dropping it hangs up.
+pub struct Stream {
+    socket: TcpStream,
+    received: Arc<Mutex<Received>>,
+}
+
+#[derive(Default, Debug)]
+struct Received {
+    text: String,
+    arrivals: Vec<Instant>,
+    /// The last event, or why there are no more.
+    end: Option<String>,
+}
+
+impl Stream {
+    pub(super) fn read(events: BufReader<TcpStream>) -> Self {
+        let socket = events.get_ref().try_clone().expect("a descriptor");
+        let received = Arc::new(Mutex::new(Received::default()));
+        let shared = received.clone();
+        thread::spawn(move || {
+            let mut end = "the connection ended".to_owned();
+            for line in events.lines().map_while(Result::ok) {
+                let Some(data) = line.strip_prefix("data: ") else { continue };
+                let event: Value = serde_json::from_str(data).unwrap_or_default();
+                let Some(text) = event["choices"][0]["text"].as_str() else {
+                    end = data.to_owned();
+                    break;
+                };
+                let mut received = shared.lock().expect("no reader panics");
+                received.text.push_str(text);
+                received.arrivals.push(Instant::now());
+            }
+            shared.lock().expect("no reader panics").end = Some(end);
+        });
+        Self { socket, received }
+    }
+
+    pub fn text(&self) -> String {
+        self.received().text.clone()
+    }
+
+    /// Waits for `count` more pieces than there are now.
+    #[track_caller]
+    pub fn await_more(&self, count: usize) {
+        let wanted = self.received().arrivals.len() + count;
+        self.await_while_open(|received| received.arrivals.len() >= wanted);
+    }
+
+    /// The first `bytes` of the text.
+    #[track_caller]
+    pub fn await_text(&self, bytes: usize) -> String {
+        self.await_while_open(|received| received.text.len() >= bytes);
+        String::from_utf8_lossy(&self.text().as_bytes()[..bytes]).into_owned()
+    }
+
+    /// The whole text, of a stream that must end well.
+    #[track_caller]
+    pub fn await_end(&self) -> String {
+        assert_eq!(wait_for("the stream to end", || self.received().end.clone()), "[DONE]");
+        self.text()
+    }
+
+    /// The longest wait for a piece, among those that arrived after `since`.
+    pub fn longest_pause(&self, since: Instant) -> Duration {
+        let received = self.received();
+        let pairs = received.arrivals.windows(2).filter(|pair| pair[1] > since);
+        pairs.map(|pair| pair[1] - pair[0]).max().unwrap_or_default()
+    }
+
+    #[track_caller]
+    fn await_while_open(&self, is_enough: impl Fn(&Received) -> bool) {
+        wait_for("the stream to go on", || {
+            let received = self.received();
+            assert!(is_enough(&received) || received.end.is_none(), "it ended: {:?}", received.end);
+            is_enough(&received).then_some(())
+        });
+    }
+
+    fn received(&self) -> MutexGuard<'_, Received> {
+        self.received.lock().expect("no reader panics")
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
