@@ -2,7 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=ringkeeper");
-    let files = ["engine", "gateway", "node", "operator", "rank"];
+    let files = ["engine", "gateway", "machines", "node", "operator", "rank"];
     let descriptors = protox::compile(files.map(|file| format!("ringkeeper/{file}.proto")), ["."])?;
     tonic_prost_build::configure()
         .btree_map(".")

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::thread;
 
 use ringkeeper_host::process::marked_with;
@@ -60,13 +60,7 @@ impl Lab {
     }
 
     pub fn run<S: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = S>) -> Ran {
-        let output = self.command(arguments).output().expect("supervisor starts");
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ran {
-            code: output.status.code(),
-            stdout: text(&output.stdout),
-            stderr: text(&output.stderr),
-        }
+        self.command(arguments).output().expect("supervisor starts").into()
     }
 
     /// Writes `supervisor.toml` and runs it.
@@ -168,6 +162,17 @@ impl Drop for Lab {
             for link in fs::read_dir(node.path()).into_iter().flatten().flatten() {
                 let _ = fs::read_link(link.path()).map(fs::remove_dir_all);
             }
+        }
+    }
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
         }
     }
 }

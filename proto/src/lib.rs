@@ -13,6 +13,11 @@ pub mod gateway {
     tonic::include_proto!("ringkeeper.gateway");
 }
 
+/// Between the machines of a cluster and the leading controller.
+pub mod machines {
+    tonic::include_proto!("ringkeeper.machines");
+}
+
 /// Between a node and the controller.
 pub mod node {
     tonic::include_proto!("ringkeeper.node");

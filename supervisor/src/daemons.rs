@@ -1,31 +1,50 @@
 //! The long-lived processes, which are hidden commands of this binary, and how they are started.
 //!
-//! The controller starts its machine's node, and each revives the other. Both exit with the last job.
+//! The controller starts its machine's nodes, and each revives the other. On a lone machine they
+//! exit with the last job. Under a service, reviving is left to systemd.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::LazyLock;
+use std::time::Duration;
 
+use ringkeeper_host::process::Identity;
 use ringkeeper_host::{Home, Lock};
 use ringkeeper_proto::local;
+use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
 
+use crate::commands::join::TOKEN_VARIABLE;
 use crate::failure::Failure;
+use crate::machine::etcd::PASSWORD_VARIABLE;
+use crate::machine::{Settings, gpus};
 
-pub const LOCAL_NODE: &str = "n0";
+/// Meant for one command, and kept from daemons and ranks.
+pub const SECRET_VARIABLES: [&str; 2] = [TOKEN_VARIABLE, PASSWORD_VARIABLE];
 /// A daemon's log starts over when it has outgrown this.
-const LARGEST_LOG: u64 = 8 << 20;
+const LARGEST_LOG: i64 = 8 << 20;
+const EXIT_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     #[command(hide = true)]
-    Controller,
+    Controller {
+        #[arg(long)]
+        service: bool,
+    },
+    /// By default the machine's first.
     #[command(hide = true)]
-    Node { name: String },
+    Node {
+        name: Option<String>,
+        #[arg(long)]
+        service: bool,
+    },
     #[command(hide = true)]
     Keeper,
     #[command(hide = true)]
@@ -40,38 +59,20 @@ pub fn program() -> &'static Path {
 }
 
 pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
-    let program = program().to_owned();
+    // Asked now, before an upgrade can replace the file.
+    program();
     let log = tracing_subscriber::fmt()
-        .with_writer(io::stderr)
+        .with_writer(bounded_stderr)
         .with_target(false)
         .log_internal_errors(false);
     match command {
-        Command::Controller => {
+        Command::Controller { service } => {
             log.init();
-            let Some(_lock) = Lock::take(&home.controller_lock())? else { return Ok(()) };
-            let config = ringkeeper_control::Config {
-                home: home.clone(),
-                local_nodes: vec![LOCAL_NODE.into()],
-                revive_node: Box::new(move |name| warn_unless(start_node(&home, name))),
-            };
-            Ok(ringkeeper_control::run(config).await?)
+            run_controller(home, service).await
         }
-        Command::Node { name } => {
+        Command::Node { name, service } => {
             log.init();
-            let Some(_lock) = Lock::take(&home.node_lock(&name))? else { return Ok(()) };
-            let config = ringkeeper_node::Config {
-                home: home.clone(),
-                name,
-                machine: LOCAL_NODE.into(),
-                address: "127.0.0.1".into(),
-                probe_key: [0; 32],
-                gpus: Vec::new(),
-                is_spare: false,
-                program,
-                controller: local::channel(&home.controller_socket()),
-                revive_controller: Box::new(move || warn_unless(start_controller(&home))),
-            };
-            Ok(ringkeeper_node::run(config).await?)
+            run_node(home, name, service).await
         }
         Command::Keeper => Ok(ringkeeper_node::keeper::run().await?),
         Command::Gateway { run, journal, listen } => {
@@ -89,16 +90,102 @@ pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
     }
 }
 
+async fn run_controller(home: Home, is_service: bool) -> Result<(), Failure> {
+    let Some(_lock) = take_post(&home, &home.controller_lock(), is_service)? else { return Ok(()) };
+    let settings = Settings::load(&home)?;
+    let machine = settings.machine();
+    let config = ringkeeper_control::Config {
+        home: home.clone(),
+        machine: machine.clone(),
+        local_nodes: settings.nodes(),
+        stays: is_service || settings.membership.is_some(),
+        etcd: settings.etcd,
+        membership: settings.membership,
+    };
+    // Only the first node has a unit.
+    let revive_node = |name: &str| {
+        if !is_service || name != machine {
+            warn_unless(start(&home, &home.node_lock(name), &["node", name]));
+        }
+    };
+    let mut terminations = signal(SignalKind::terminate())?;
+    let terminated = async { terminations.recv().await.unwrap_or(()) };
+    Ok(ringkeeper_control::run(config, revive_node, terminated).await?)
+}
+
+async fn run_node(home: Home, name: Option<String>, is_service: bool) -> Result<(), Failure> {
+    let name = name.map_or_else(|| Settings::load(&home).map(|it| it.machine()), Ok)?;
+    let Some(_lock) = take_post(&home, &home.node_lock(&name), is_service)? else { return Ok(()) };
+    let settings = Settings::load(&home)?;
+    let Some(index) = settings.nodes().iter().position(|node| *node == name) else { return Ok(()) };
+    let config = ringkeeper_node::Config {
+        home: home.clone(),
+        name,
+        machine: settings.machine(),
+        address: settings.ring_address().to_string(),
+        probe_key: settings.secret().key_for("probes"),
+        gpus: gpus::share(&gpus::of_machine(&settings), index, settings.local_nodes),
+        is_spare: settings.is_spare,
+        program: program().into(),
+        controller: local::channel(&home.controller_socket()),
+        revive_controller: Box::new(move || {
+            if !is_service {
+                warn_unless(start_controller(&home));
+            }
+        }),
+    };
+    Ok(ringkeeper_node::run(config).await?)
+}
+
+/// Settings are read only after this, so whoever changes them finds every daemon with old ones.
+fn take_post(home: &Home, lock: &Path, is_service: bool) -> io::Result<Option<Lock>> {
+    home.create()?;
+    if is_service { Lock::wait(lock).map(Some) } else { Lock::take(lock) }
+}
+
 pub fn start_controller(home: &Home) -> io::Result<()> {
     start(home, &home.controller_lock(), &["controller"])
 }
 
-fn start_node(home: &Home, name: &str) -> io::Result<()> {
-    start(home, &home.node_lock(name), &["node", name])
+pub fn any_runs(home: &Home, settings: &Settings) -> bool {
+    locks(home, settings).any(|lock| Lock::is_held(&lock))
 }
 
-pub fn any_runs(home: &Home) -> bool {
-    Lock::is_held(&home.controller_lock()) || Lock::is_held(&home.node_lock(LOCAL_NODE))
+/// Keepers are left alone, and wait for the next node daemon.
+pub async fn stop(home: &Home, settings: &Settings) -> Result<(), Failure> {
+    end(holders(home, settings)).await
+}
+
+/// Ends the daemons that run an earlier copy of this very program.
+pub async fn stop_if_outdated(home: &Home, settings: &Settings) -> Result<(), Failure> {
+    let is_outdated = |daemon: &Identity| {
+        fs::metadata(format!("/proc/{}/exe", daemon.pid)).is_ok_and(|file| file.nlink() == 0)
+    };
+    end(holders(home, settings).filter(is_outdated)).await
+}
+
+async fn end(daemons: impl Iterator<Item = Identity>) -> Result<(), Failure> {
+    let daemons: Vec<_> = daemons.collect();
+    for signal in [Signal::TERM, Signal::KILL] {
+        daemons.iter().for_each(|daemon| daemon.signal(signal));
+        let all_gone = async {
+            for daemon in &daemons {
+                let _ = daemon.ended().await;
+            }
+        };
+        if timeout(EXIT_WITHIN, all_gone).await.is_ok() {
+            return Ok(());
+        }
+    }
+    Err(Failure::failed("a daemon of this machine does not end, even on SIGKILL"))
+}
+
+fn holders(home: &Home, settings: &Settings) -> impl Iterator<Item = Identity> {
+    locks(home, settings).filter_map(|lock| Lock::holder(&lock))
+}
+
+fn locks(home: &Home, settings: &Settings) -> impl Iterator<Item = PathBuf> {
+    settings.nodes().into_iter().map(|node| home.node_lock(&node)).chain([home.controller_lock()])
 }
 
 /// Starting one too many is harmless: it finds the lock taken and exits.
@@ -108,11 +195,9 @@ fn start(home: &Home, lock: &Path, arguments: &[&str]) -> io::Result<()> {
     }
     let log =
         File::options().create(true).append(true).open(home.daemon_log(&arguments.join("-")))?;
-    if log.metadata()?.len() > LARGEST_LOG {
-        log.set_len(0)?;
-    }
     let mut command = tokio::process::Command::new(program());
     command.args(arguments).env(Home::VARIABLE, home.root()).current_dir("/");
+    SECRET_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     // A session of its own keeps the terminal's signals away, so that it can end things in order.
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
@@ -124,4 +209,12 @@ fn warn_unless(started: io::Result<()>) {
     if let Err(error) = started {
         tracing::warn!("cannot start {}: {error}", program().display());
     }
+}
+
+/// A daemon of a cluster may run for years. A pipe or a journal has no size, and is left alone.
+fn bounded_stderr() -> io::Stderr {
+    if rustix::fs::fstat(io::stderr()).is_ok_and(|log| log.st_size > LARGEST_LOG) {
+        let _ = rustix::fs::ftruncate(io::stderr(), 0);
+    }
+    io::stderr()
 }

@@ -23,6 +23,10 @@ impl Failure {
         Self { code: 2, message: Some(message.to_string()) }
     }
 
+    pub fn with_advice(self, advice: &str) -> Self {
+        Self { message: self.message.map(|message| format!("{message}\n{advice}")), ..self }
+    }
+
     pub fn already_told(self) -> Self {
         Self { message: None, ..self }
     }

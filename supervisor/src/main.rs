@@ -6,6 +6,7 @@ mod commands;
 mod daemons;
 mod failure;
 mod job_file;
+mod machine;
 mod print;
 mod up;
 
@@ -14,7 +15,9 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use ringkeeper_host::Home;
 
-use crate::commands::{check, down, drain, hold, incidents, init, logs, status};
+use crate::commands::{
+    check, down, drain, hold, incidents, init, invite, join, leave, logs, status,
+};
 use crate::failure::Failure;
 
 /// Keeps multi-node GPU jobs running: sees any fault in bounded time, names the culprit, and goes
@@ -46,6 +49,12 @@ enum Command {
     Drain(drain::Args),
     /// Suspend a job's verdicts for a while, such as for a debugger
     Hold(hold::Args),
+    /// Print the line that makes another machine a node, founding the cluster if need be
+    Invite(invite::Args),
+    /// Make this machine a node of a cluster
+    Join(join::Args),
+    /// Take this machine out of its cluster
+    Leave(leave::Args),
     /// Validate job files without running them
     Check(check::Args),
     /// Write a commented supervisor.toml
@@ -73,6 +82,9 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Down(args) => block_on(down::run(&home()?, args)),
         Command::Drain(args) => block_on(drain::run(&home()?, args)),
         Command::Hold(args) => block_on(hold::run(&home()?, args)),
+        Command::Invite(args) => block_on(invite::run(&home()?, args)),
+        Command::Join(args) => block_on(join::run(&home()?, args)),
+        Command::Leave(args) => block_on(leave::run(&home()?, args)),
         Command::Check(args) => check::run(&home()?, args),
         Command::Init(args) => init::run(args),
         Command::Checkpoint(args) => checkpoint::run(args),

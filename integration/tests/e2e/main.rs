@@ -5,6 +5,7 @@ mod checkpointed_jobs;
 mod daemons;
 mod job_files;
 mod lifetime;
+mod machines;
 mod sdk_ranks;
 mod serving;
 mod unmodified_ranks;

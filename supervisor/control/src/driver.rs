@@ -20,7 +20,6 @@ use crate::{Config, wire};
 const TICK: Duration = Duration::from_millis(100);
 /// How long a new controller waits for the job that it was started for.
 const FIRST_JOB_WITHIN: Duration = Duration::from_secs(2);
-const REVIVE_EVERY: Duration = Duration::from_millis(500);
 
 pub(crate) enum Request {
     Input(Input),
@@ -58,7 +57,6 @@ pub(crate) struct Driver {
     subscribers: Subscribers,
     started: Instant,
     had_work: bool,
-    last_revival: Option<Instant>,
 }
 
 impl Driver {
@@ -80,7 +78,6 @@ impl Driver {
             subscribers: Subscribers::new(term),
             started: Instant::now(),
             had_work: false,
-            last_revival: None,
         };
         Ok((driver, handle))
     }
@@ -89,7 +86,7 @@ impl Driver {
     pub async fn run(mut self) -> Result<(), StoreError> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while self.committer.is_busy() || !self.is_done() {
+        while self.config.stays || self.committer.is_busy() || !self.is_done() {
             tokio::select! {
                 Some(request) = self.requests.recv() => self.serve(request),
                 landed = self.committer.landed() => match landed {
@@ -98,7 +95,6 @@ impl Driver {
                     Err(_) => {}
                 },
                 _ = ticks.tick() => {
-                    self.revive_nodes();
                     self.step(Input::Tick);
                     self.subscribers.send_updates(&self.cluster, &[]);
                 }
@@ -117,7 +113,6 @@ impl Driver {
 
     /// The nodes go with us, and the next job may bring fewer.
     async fn retire(mut self) {
-        self.subscribers.retire_nodes();
         for node in self.cluster.node_statuses() {
             self.step(Input::Command(Command::Forget(node.name)));
         }
@@ -126,6 +121,8 @@ impl Driver {
         {
             self.act_on(commit);
         }
+        // Last, since a node that exits while we run is revived.
+        self.subscribers.retire_nodes();
     }
 
     fn serve(&mut self, request: Request) {
@@ -207,14 +204,5 @@ impl Driver {
         let is_missing =
             |name: &&String| !self.subscribers.is_attached(&NodeName(name.to_string()));
         self.config.local_nodes.iter().filter(is_missing)
-    }
-
-    fn revive_nodes(&mut self) {
-        if self.missing_nodes().next().is_some()
-            && self.last_revival.is_none_or(|last| last.elapsed() >= REVIVE_EVERY)
-        {
-            self.last_revival = Some(Instant::now());
-            self.missing_nodes().for_each(|node| (self.config.revive_node)(node));
-        }
     }
 }

@@ -1,34 +1,62 @@
 //! The controller: a thin shell of API, clock and store around [`ringkeeper_core::Cluster`].
+//!
+//! Every machine runs one. Whichever leads serves the API, and the others pass their machine's
+//! connections on to it. So nodes, gateways and commands know only their home's socket.
 
 mod api;
 mod committer;
 mod driver;
+mod machines;
+mod office;
+mod porter;
 mod record;
+mod revival;
 mod store;
 mod subscribers;
+mod switchboard;
 mod wire;
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
+pub use porter::{Welcome, is_live};
 pub use record::Record;
 use ringkeeper_host::Home;
-use ringkeeper_proto::gateway::gateways_server::GatewaysServer;
 use ringkeeper_proto::local;
-use ringkeeper_proto::node::nodes_server::NodesServer;
-use ringkeeper_proto::operator::operator_server::OperatorServer;
+use ringkeeper_trust::Credentials;
+use serde::{Deserialize, Serialize};
 pub use store::{Candidate, EtcdSettings, Leadership, Store, StoreError, Term};
-use tonic::transport::Server;
 
-use crate::api::Api;
-use crate::driver::Driver;
+use crate::porter::Porter;
+use crate::switchboard::{Route, Switchboard};
 
+#[derive(Clone)]
 pub struct Config {
     pub home: Home,
-    /// The nodes of this machine, which the controller keeps running.
+    pub machine: String,
+    /// The nodes of this machine.
     pub local_nodes: Vec<String>,
-    /// Starts the daemon of one of them, unless it runs.
-    pub revive_node: Box<dyn Fn(&str) + Send>,
+    /// Whether to go on after the last job.
+    pub stays: bool,
+    pub etcd: Option<EtcdSettings>,
+    /// Absent on a lone machine, which opens no port.
+    pub membership: Option<Membership>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub role: Role,
+    pub credentials: Credentials,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// It may lead: the founder, and with etcd every machine.
+    Candidate { listen: SocketAddr },
+    /// It leaves that to the machine with the embedded store.
+    Relay { founder: SocketAddr },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -37,30 +65,48 @@ pub enum Error {
     Store(#[from] StoreError),
     #[error("cannot listen on the controller's socket: {0}")]
     Socket(#[from] io::Error),
+    #[error("cannot listen for other machines at {address}: {source}")]
+    Port { address: SocketAddr, source: io::Error },
     #[error("the API failed: {0}")]
     Api(#[from] tonic::transport::Error),
 }
 
-/// Runs until no job is left. The caller holds the home's controller lock.
-pub async fn run(config: Config) -> Result<(), Error> {
-    let store = Store::open(&config.home, None)?;
-    let candidate = Candidate { machine: "local".into(), address: None, pid: std::process::id() };
-    let mut leadership = store.campaign(candidate);
-    let _ = leadership.wait_for(|known| known.is_ours).await;
-    let incoming = local::incoming(&config.home.controller_socket())?;
-    let (driver, handle) = Driver::new(config, store, leadership).await?;
-    let api = Api::new(handle);
-    let server = Server::builder()
-        .add_service(OperatorServer::new(api.clone()))
-        .add_service(NodesServer::new(api.clone()))
-        .add_service(GatewaysServer::new(api))
-        .serve_with_incoming(incoming);
-    tokio::select! {
-        failed = server => Ok(failed?),
-        ended = driver.run() => {
-            // Lets the last orders and updates leave.
-            tokio::time::sleep(Duration::from_millis(20)).await;
-            Ok(ended?)
+/// Runs until `terminated` or, unless it stays, until no job is left. The caller holds the home's
+/// controller lock. `revive_node` starts a local node's daemon, and is called whenever none runs.
+pub async fn run(
+    config: Config,
+    revive_node: impl Fn(&str),
+    terminated: impl Future<Output = ()>,
+) -> Result<(), Error> {
+    let switchboard = Switchboard::new(&config);
+    tokio::spawn(switchboard.clone().serve(local::incoming(&config.home.controller_socket())?));
+    let upkeep = async {
+        tokio::select! {
+            () = terminated => {}
+            never = revival::keep_running(&config.home, &config.local_nodes, revive_node) => match never {},
         }
-    }
+    };
+    let address = match config.membership.as_ref().map(|membership| membership.role) {
+        Some(Role::Relay { founder }) => {
+            switchboard.route_to(Route::There(founder));
+            upkeep.await;
+            return Ok(());
+        }
+        Some(Role::Candidate { listen }) => {
+            let porter = Porter::open(&config, listen, switchboard.clone());
+            tokio::spawn(porter.map_err(|source| Error::Port { address: listen, source })?);
+            Some(listen)
+        }
+        None => None,
+    };
+
+    let store = Store::open(&config.home, config.etcd.as_ref())?;
+    let candidate = Candidate { machine: config.machine.clone(), address, pid: std::process::id() };
+    let outcome = tokio::select! {
+        outcome = office::stand(&config, &store, candidate, &switchboard) => outcome,
+        () = upkeep => Ok(()),
+    };
+    // The pause lets the last orders and updates leave.
+    tokio::join!(store.resign(), tokio::time::sleep(Duration::from_millis(20)));
+    outcome
 }

@@ -40,6 +40,15 @@ impl Home {
         self.0.join("state/controller.db")
     }
 
+    pub fn settings(&self) -> PathBuf {
+        self.0.join("state/machine.json")
+    }
+
+    /// Held by a command while it changes the settings.
+    pub fn settings_lock(&self) -> PathBuf {
+        self.0.join("run/settings.lock")
+    }
+
     pub fn controller_socket(&self) -> PathBuf {
         self.0.join("run/controller.sock")
     }
@@ -65,6 +74,25 @@ impl Home {
         self.0.join("logs").join(run.to_string())
     }
 
+    /// The runs that have logs here, in no order.
+    pub fn logged_runs(&self) -> Vec<u64> {
+        runs_in(&self.0.join("logs")).collect()
+    }
+
+    /// Every store numbers its runs from 1. So on a move to another, the logs of the old one are
+    /// shelved under its name, and any of the new one are taken off the shelf.
+    pub fn swap_run_logs(&self, old_store: &str, new_store: &str) -> io::Result<()> {
+        let logs = self.0.join("logs");
+        let shelf = |store| logs.join("shelved").join(store);
+        for (from, to) in [(logs.clone(), shelf(old_store)), (shelf(new_store), logs.clone())] {
+            for run in runs_in(&from).map(|run| run.to_string()) {
+                fs::create_dir_all(&to)?;
+                fs::rename(from.join(&run), to.join(&run))?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn journal(&self, job: &str) -> PathBuf {
         self.0.join("journal").join(job)
     }
@@ -72,6 +100,11 @@ impl Home {
     pub fn checkpoints(&self) -> PathBuf {
         self.0.join("checkpoints")
     }
+}
+
+fn runs_in(folder: &Path) -> impl Iterator<Item = u64> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// Makes sure that `folder` exists, is ours and is closed to everyone else.

@@ -5,8 +5,10 @@ use std::io;
 use std::path::Path;
 
 use rustix::fs::{FlockOperation, fcntl_lock};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Flock, FlockType, fcntl_getlk};
+
+use crate::process::Identity;
 
 /// A POSIX lock, since unlike `flock` it can be looked at without being taken, and no child
 /// inherits it. Its holder must not look: closing any handle of the file would free it.
@@ -26,8 +28,25 @@ impl Lock {
         }
     }
 
-    pub fn is_held(path: &Path) -> bool {
-        let holder = |file| fcntl_getlk(file, &Flock::from(FlockType::WriteLock)).ok().flatten();
-        File::open(path).ok().and_then(holder).is_some()
+    /// Blocks until it is free.
+    pub fn wait(path: &Path) -> io::Result<Self> {
+        let file = File::options().create(true).append(true).open(path)?;
+        retry_on_intr(|| fcntl_lock(&file, FlockOperation::LockExclusive))?;
+        Ok(Self { _file: file })
     }
+
+    pub fn is_held(path: &Path) -> bool {
+        held(path).is_some()
+    }
+
+    /// `None` also if the holder is in a pid namespace that we cannot see.
+    pub fn holder(path: &Path) -> Option<Identity> {
+        let pid = held(path)?.pid?;
+        let holder = Identity::of(pid.as_raw_pid().try_into().ok()?)?;
+        (held(path)?.pid == Some(pid)).then_some(holder)
+    }
+}
+
+fn held(path: &Path) -> Option<Flock> {
+    fcntl_getlk(File::open(path).ok()?, &Flock::from(FlockType::WriteLock)).ok()?
 }

@@ -5,12 +5,14 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 /// A process, told apart from any that later gets its pid.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +39,19 @@ impl Identity {
     pub fn watch(&self) -> Option<OwnedFd> {
         let fd = pidfd_open(Pid::from_raw(self.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
         (Self::of(self.pid)? == *self).then_some(fd)
+    }
+
+    /// Waits for the process to end. Fails if the runtime cannot watch it.
+    pub async fn ended(&self) -> io::Result<()> {
+        let Some(process) = self.watch() else { return Ok(()) };
+        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
+        let process = unsafe { AsyncFd::register_with_interest(process, Interest::READABLE) }?;
+        process.readable().await.map(drop)
+    }
+
+    /// Reaches this very process or none.
+    pub fn signal(&self, signal: Signal) {
+        let _ = self.watch().map(|process| pidfd_send_signal(process, signal));
     }
 }
 

@@ -6,5 +6,8 @@ pub mod drain;
 pub mod hold;
 pub mod incidents;
 pub mod init;
+pub mod invite;
+pub mod join;
+pub mod leave;
 pub mod logs;
 pub mod status;

@@ -1,6 +1,7 @@
 //! `supervisor up`
 
 mod narrator;
+mod setup;
 mod terminal;
 
 use std::path::PathBuf;
@@ -13,8 +14,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use self::narrator::Narrator;
+use self::setup::Setup;
 use self::terminal::Terminal;
 use crate::client::{Client, has_ended};
+use crate::daemons::SECRET_VARIABLES;
 use crate::failure::Failure;
 use crate::job_file::{self, Loaded, Vars};
 use crate::print::{self, plain};
@@ -32,12 +35,15 @@ pub struct Args {
     detach: bool,
     #[command(flatten)]
     vars: Vars,
+    #[command(flatten)]
+    setup: Setup,
 }
 
 pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let client = Client::new(home);
     let job = job_file::load(home, &args.file, &args.vars).map_err(Failure::bad_input)?;
     job.check_program().map_err(Failure::bad_input)?;
+    let settings = args.setup.apply(home).await?;
     let jobs = client.status(false).await?.jobs;
     if !jobs.iter().any(|other| other.name == job.spec().name && !has_ended(other)) {
         job.check_port().map_err(Failure::bad_input)?;
@@ -51,7 +57,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
             _ = terminations.recv() => {}
         }
     };
-    let receipt = submit(&client, &job, args.detach).await?;
+    let receipt = submit(&client, &job, settings.machine(), args.detach).await?;
     if args.detach {
         return detach(&client, receipt, &job).await;
     }
@@ -82,15 +88,22 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     outcome
 }
 
-async fn submit(client: &Client<'_>, job: &Loaded, detach: bool) -> Result<Receipt, Failure> {
+async fn submit(
+    client: &Client<'_>,
+    job: &Loaded,
+    machine: String,
+    detach: bool,
+) -> Result<Receipt, Failure> {
     let us = Identity::of(std::process::id()).filter(|_| !detach);
+    let mut env = text_variables();
+    env.retain(|name, _| !SECRET_VARIABLES.contains(&name.as_str()));
     let submission = Submission {
         path: job.setting.path.clone(),
         text: job.file.text().into(),
         vars: job.setting.vars.clone(),
-        env: text_variables(),
+        env,
         owner: us.map(|Identity { boot_id, pid, start_ticks }| Owner { boot_id, pid, start_ticks }),
-        machine: crate::daemons::LOCAL_NODE.into(),
+        machine,
         checkpoints: job.setting.checkpoints.clone(),
     };
     let receipt = client.call(async |api| api.submit(submission.clone()).await).await?;

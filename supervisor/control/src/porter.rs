@@ -1,0 +1,137 @@
+//! Keeps the port that other machines connect to: enrols newcomers, and passes members on.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringkeeper_host::Home;
+use ringkeeper_proto::local;
+use ringkeeper_proto::operator::operator_client::OperatorClient;
+use ringkeeper_proto::operator::{Node, StatusRequest};
+use ringkeeper_trust::{Credentials, Door, Joiner, Visitor};
+use rustix::net::sockopt;
+use serde::{Deserialize, Serialize};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use crate::switchboard::{ACCEPT_AGAIN_AFTER, Switchboard};
+use crate::{Config, EtcdSettings};
+
+/// Past this the oldest is dropped, so that those who say nothing cannot keep a member out.
+const MOST_HANDSHAKES: usize = 256;
+/// How long a name is kept for the machine that has just joined with it.
+const ARRIVAL_WITHIN: Duration = Duration::from_secs(3);
+const STATUS_WITHIN: Duration = Duration::from_secs(3);
+
+/// What a machine is given for its token.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Welcome {
+    pub credentials: Credentials,
+    pub etcd: Option<EtcdSettings>,
+}
+
+/// Whether its daemon is in touch with the leader.
+pub fn is_live(node: &Node) -> bool {
+    !matches!(node.state.as_str(), "lost" | "unreachable")
+}
+
+pub(crate) struct Porter {
+    home: Home,
+    door: Door,
+    welcome: Welcome,
+    switchboard: Switchboard,
+    /// The names of machines that have joined, and whose nodes are yet to be heard.
+    arriving: watch::Sender<BTreeSet<String>>,
+}
+
+impl Porter {
+    /// Binds the port, and returns the work of keeping it.
+    pub fn open(
+        config: &Config,
+        address: SocketAddr,
+        switchboard: Switchboard,
+    ) -> io::Result<impl Future<Output = ()> + use<>> {
+        let membership = config.membership.as_ref().expect("only a member has an address");
+        let mut credentials = membership.credentials.clone();
+        let door = Door::new(credentials.clone())?;
+        // With the embedded store, no other machine will ever lead.
+        credentials.authority.take_if(|_| config.etcd.is_none());
+        let welcome = Welcome { credentials, etcd: config.etcd.clone() };
+        let (home, arriving) = (config.home.clone(), watch::Sender::default());
+        Ok(Arc::new(Self { home, door, welcome, switchboard, arriving }).keep(listen(address)?))
+    }
+
+    async fn keep(self: Arc<Self>, listener: TcpListener) {
+        let mut handshakes = VecDeque::<JoinHandle<()>>::new();
+        loop {
+            let Ok((tcp, peer)) = listener.accept().await else {
+                sleep(ACCEPT_AGAIN_AFTER).await;
+                continue;
+            };
+            handshakes.retain(|handshake| !handshake.is_finished());
+            handshakes.push_back(tokio::spawn(self.clone().greet(tcp, peer.ip())));
+            if handshakes.len() > MOST_HANDSHAKES {
+                handshakes.pop_front().inspect(|oldest| oldest.abort());
+                let note = format_args!("dropped a handshake: {MOST_HANDSHAKES} are under way");
+                self.switchboard.refusals.note(note);
+            }
+        }
+    }
+
+    async fn greet(self: Arc<Self>, tcp: TcpStream, peer: IpAddr) {
+        match self.door.answer(tcp).await {
+            Ok(Visitor::Member(it)) => drop(tokio::spawn(self.switchboard.clone().take_remote(it))),
+            Ok(Visitor::Joiner(joiner)) => self.enrol(joiner, peer).await,
+            Ok(Visitor::Certified { machine }) => {
+                tracing::info!("issued a certificate to {machine:?} at {peer}");
+            }
+            Err(why) => self.switchboard.refusals.note(format_args!("refused {peer}: {why}")),
+        }
+    }
+
+    async fn enrol(self: Arc<Self>, joiner: Joiner, peer: IpAddr) {
+        let name = joiner.machine.clone();
+        // Clones of one image have one name, and may all come at once.
+        drop(self.arriving.subscribe().wait_for(|names| !names.contains(&name)).await);
+        self.arriving.send_modify(|names| _ = names.insert(name.clone()));
+        tokio::spawn(async move {
+            if let Err(why) = self.check_free(&name).await {
+                self.switchboard.refusals.note(format_args!("refused {peer}: {why}"));
+                let _ = joiner.reply(Err::<(), _>(why)).await;
+            } else if joiner.reply(Ok(&self.welcome)).await.is_ok() {
+                tracing::info!("{name:?} has joined from {peer}");
+                let arrival = async {
+                    while self.check_free(&name).await.is_ok() {
+                        sleep(Duration::from_millis(50)).await;
+                    }
+                };
+                let _ = timeout(ARRIVAL_WITHIN, arrival).await;
+            }
+            self.arriving.send_modify(|names| _ = names.remove(&name));
+        });
+    }
+
+    async fn check_free(&self, name: &str) -> Result<(), String> {
+        let mut leader = OperatorClient::new(local::channel(&self.home.controller_socket()));
+        let status = timeout(STATUS_WITHIN, leader.get_status(StatusRequest::default())).await;
+        let status = status.map_err(|_| "the leading controller does not answer")?;
+        let nodes = status.map_err(|status| status.message().to_owned())?.into_inner().nodes;
+        if nodes.iter().any(|node| node.name == name && is_live(node)) {
+            return Err(format!("a node named {name:?} is running; choose another with --name"));
+        }
+        Ok(())
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    // At boot the interface may not have its address yet.
+    let _ = sockopt::set_ip_freebind(&socket, true);
+    socket.bind(address)?;
+    socket.listen(1024)
+}

@@ -1,0 +1,73 @@
+//! Which GPUs each local node may give to ranks.
+
+use std::{env, fs};
+
+use super::Settings;
+
+const MOST: usize = 64;
+
+/// Indices or UUIDs, as `CUDA_VISIBLE_DEVICES` takes them.
+#[derive(Clone)]
+pub struct List(pub Vec<String>);
+
+pub fn parse(text: &str) -> Result<List, String> {
+    let mut gpus = Vec::new();
+    for gpu in text.split(',').map(str::trim).filter(|_| text != "none") {
+        if !is_gpu(gpu) {
+            return Err("write indices or UUIDs with commas between, such as 0,1, or none".into());
+        } else if gpus.iter().any(|earlier| earlier == gpu) {
+            return Err(format!("{gpu} is listed twice"));
+        } else if gpus.len() == MOST {
+            return Err(format!("a machine may have up to {MOST} GPUs"));
+        }
+        gpus.push(gpu.into());
+    }
+    Ok(List(gpus))
+}
+
+pub fn of_machine(settings: &Settings) -> Vec<String> {
+    settings.gpus.clone().or_else(visible).unwrap_or_else(|| {
+        let installed = fs::read_dir("/proc/driver/nvidia/gpus").map_or(0, Iterator::count);
+        (0..installed).map(|index| index.to_string()).collect()
+    })
+}
+
+/// Like CUDA, it stops at the first entry that names no GPU.
+pub fn visible() -> Option<Vec<String>> {
+    let list = env::var("CUDA_VISIBLE_DEVICES").ok()?;
+    Some(list.split(',').map(str::trim).take_while(|gpu| is_gpu(gpu)).map(Into::into).collect())
+}
+
+/// Neighbours stay together, as they tend to share a switch. Earlier nodes get what is left over.
+pub fn share(gpus: &[String], node: usize, nodes: usize) -> Vec<String> {
+    let start = |node: usize| (node * gpus.len()).div_ceil(nodes);
+    gpus[start(node)..start(node + 1)].to_vec()
+}
+
+fn is_gpu(text: &str) -> bool {
+    let is_uuid = ["GPU-", "MIG-"].iter().any(|prefix| text.starts_with(prefix))
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-/".contains(c));
+    is_uuid || text.parse::<u16>().is_ok_and(|index| index.to_string() == text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_gpu_goes_to_exactly_one_node() {
+        for (count, nodes) in (0..10).flat_map(|count| (1..10).map(move |nodes| (count, nodes))) {
+            let gpus: Vec<_> = (0..count).map(|index: usize| index.to_string()).collect();
+            let shares: Vec<_> = (0..nodes).map(|node| share(&gpus, node, nodes)).collect();
+            assert_eq!(shares.concat(), gpus);
+            assert!(shares.iter().all(|it| it.len().abs_diff(count / nodes) <= 1), "{shares:?}");
+        }
+    }
+
+    #[test]
+    fn a_list_names_each_gpu_once() {
+        assert_eq!(parse("1, GPU-8f6a").unwrap().0, ["1", "GPU-8f6a"]);
+        assert_eq!(parse("none").unwrap().0, [""; 0]);
+        assert!(["", "0,", "0,0", "0,00", "-1", "all"].iter().all(|list| parse(list).is_err()));
+    }
+}

@@ -1,0 +1,72 @@
+//! This machine's part in a cluster: its settings, and the flags that change them.
+
+pub mod etcd;
+pub mod flags;
+pub mod gpus;
+pub mod network;
+mod settings;
+
+use std::time::Duration;
+
+use ringkeeper_host::{Home, Lock};
+use tokio::time::{sleep, timeout};
+
+pub use self::settings::Settings;
+use crate::client::POLL;
+use crate::daemons;
+use crate::failure::Failure;
+
+const TURN_WITHIN: Duration = Duration::from_secs(60);
+
+/// One command's turn at changing the settings. Dropped, it changes nothing.
+pub struct Change<'a> {
+    home: &'a Home,
+    pub old: Settings,
+    pub new: Settings,
+    _turn: Lock,
+}
+
+impl<'a> Change<'a> {
+    pub async fn begin(home: &'a Home) -> Result<Self, Failure> {
+        home.create()?;
+        let turn = async {
+            loop {
+                match Lock::take(&home.settings_lock()).transpose() {
+                    Some(taken) => return taken,
+                    None => sleep(POLL).await,
+                }
+            }
+        };
+        let turn = timeout(TURN_WITHIN, turn).await.map_err(|_| {
+            Failure::failed("another command is changing this machine's settings\nLet it finish.")
+        })??;
+        let old = Settings::load(home)?;
+        Ok(Self { home, new: old.clone(), old, _turn: turn })
+    }
+
+    /// Daemons read the settings once, so they are restarted. That touches no rank.
+    pub async fn apply(self) -> Result<Settings, Failure> {
+        let (home, were_running) = (self.home, daemons::any_runs(self.home, &self.old));
+        let is_news = self.new != self.old;
+        let settings = self.apply_and_stop().await?;
+        if is_news && were_running && !settings.has_service {
+            daemons::start_controller(home)?;
+        }
+        Ok(settings)
+    }
+
+    /// Like [`Self::apply`], but starts no daemon.
+    pub async fn apply_and_stop(self) -> Result<Settings, Failure> {
+        let Self { home, old, new, _turn } = self;
+        if new != old || !home.settings().exists() {
+            new.save(home)?;
+        }
+        if new != old {
+            daemons::stop(home, &old).await?;
+        }
+        if new.store_name() != old.store_name() {
+            home.swap_run_logs(&old.store_name(), &new.store_name())?;
+        }
+        Ok(new)
+    }
+}

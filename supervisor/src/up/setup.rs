@@ -1,0 +1,43 @@
+//! Makes this machine what the flags of `up` ask for.
+
+use ringkeeper_host::Home;
+
+use crate::client::Client;
+use crate::failure::Failure;
+use crate::machine::etcd::EtcdFlags;
+use crate::machine::flags::{MachineFlags, check_harmless};
+use crate::machine::{Change, Settings};
+
+const MOST_LOCAL_NODES: i64 = 256;
+
+#[derive(clap::Args)]
+pub struct Setup {
+    /// Run this many node daemons on this machine [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MOST_LOCAL_NODES))]
+    local_nodes: Option<u16>,
+    #[command(flatten)]
+    machine: MachineFlags,
+    #[command(flatten)]
+    etcd: EtcdFlags,
+}
+
+impl Setup {
+    pub async fn apply(&self, home: &Home) -> Result<Settings, Failure> {
+        let (client, mut change) = (Client::new(home), Change::begin(home).await?);
+        let local_nodes = self.local_nodes.map_or(1, usize::from);
+        if local_nodes >= change.old.local_nodes || !client.has_live_jobs().await {
+            change.new.local_nodes = local_nodes;
+        }
+        self.etcd.apply(home, &mut change.new).await?;
+        self.machine.apply(&mut change.new)?;
+        if self.machine.listen.is_some() {
+            self.machine.found(&mut change.new)?;
+        }
+        check_harmless(&client, &change).await?;
+        let settings = client.settle(change).await?;
+        if settings.is_relay() {
+            client.await_own_nodes().await?;
+        }
+        Ok(settings)
+    }
+}

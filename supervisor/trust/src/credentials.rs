@@ -1,0 +1,79 @@
+//! What a member machine keeps on its disk.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Authority;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Credentials {
+    pub pin: Pin,
+    pub secret: Secret,
+    /// Only on machines that may lead.
+    pub authority: Option<Authority>,
+}
+
+impl Credentials {
+    /// Those of a new cluster.
+    pub fn found() -> Self {
+        let authority = Authority::generate();
+        Self { pin: authority.pin(), secret: Secret::random(), authority: Some(authority) }
+    }
+}
+
+/// The fingerprint of a cluster's certificate authority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pin(#[serde(with = "text")] pub(crate) [u8; 32]);
+
+impl Pin {
+    pub(crate) fn of(certificate: &[u8]) -> Self {
+        Self(blake3::hash(certificate).into())
+    }
+}
+
+/// What all members know, and nobody else.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Secret(#[serde(with = "text")] [u8; 32]);
+
+impl Secret {
+    pub fn random() -> Self {
+        let mut bytes = [0; 32];
+        getrandom::fill(&mut bytes).expect("the kernel gives random numbers");
+        Self(bytes)
+    }
+
+    /// A key that says nothing of the secret, or of the key for any other purpose.
+    pub fn key_for(&self, purpose: &str) -> [u8; 32] {
+        blake3::derive_key(&format!("ringkeeper {purpose}"), &self.0)
+    }
+
+    /// The result compares in constant time.
+    pub(crate) fn sign(&self, purpose: &str, message: &[u8]) -> blake3::Hash {
+        blake3::keyed_hash(&self.key_for(purpose), message)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret")
+    }
+}
+
+/// Bytes as Base64.
+pub(crate) mod text {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(bytes: impl AsRef<[u8]>, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>, T: TryFrom<Vec<u8>>>(
+        from: D,
+    ) -> Result<T, D::Error> {
+        let bytes = BASE64_STANDARD.decode(String::deserialize(from)?).map_err(Error::custom)?;
+        bytes.try_into().map_err(|_| Error::custom("a key has the wrong length"))
+    }
+}

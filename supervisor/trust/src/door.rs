@@ -1,0 +1,188 @@
+//! The side that listens.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rustls::server::WebPkiClientVerifier;
+use rustls::{AlertDescription, CertificateError, RootCertStore, ServerConfig};
+use serde::Serialize;
+use tokio::io::{AsyncWriteExt, copy, sink};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use crate::authority::new_key;
+use crate::protocol::{self, ALPN, Answer, CRYPTO, Certificate, HANDSHAKE_WITHIN, Knock};
+use crate::token::Moment;
+use crate::{Authority, Credentials, Token};
+
+const LINGER: Duration = Duration::from_millis(250);
+
+type Stream = TlsStream<TcpStream>;
+
+pub struct Door {
+    credentials: Credentials,
+    authority: Authority,
+    tls: TlsAcceptor,
+}
+
+pub enum Visitor {
+    /// It showed a valid certificate.
+    Member(Member),
+    /// It showed a valid token.
+    Joiner(Joiner),
+    /// It showed the secret, and has left with a certificate.
+    Certified { machine: String },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("it does not speak TLS")]
+    PlainText,
+    #[error("it showed no certificate")]
+    NoCertificate,
+    #[error("its certificate is not from this cluster")]
+    ForeignCertificate,
+    #[error("its certificate is out of date")]
+    ExpiredCertificate,
+    #[error("its token or its membership is of another cluster")]
+    Stranger,
+    #[error("the token is wrong")]
+    WrongToken,
+    #[error("the token expired {} ago", whole_seconds(*ago))]
+    ExpiredToken { ago: Duration },
+    #[error("the cluster's secret is wrong")]
+    WrongSecret,
+    #[error("it did not finish its handshake within {HANDSHAKE_WITHIN:?}")]
+    TooSlow,
+    #[error("{0}")]
+    Broken(io::Error),
+}
+
+impl Door {
+    /// Fails unless the credentials hold a whole authority.
+    pub fn new(credentials: Credentials) -> io::Result<Self> {
+        let authority = credentials.authority.clone().ok_or(io::ErrorKind::NotFound)?;
+        let tls = Arc::new(tls_config(&authority).map_err(io::Error::other)?).into();
+        Ok(Self { credentials, authority, tls })
+    }
+
+    /// Finds out who has connected. One who is refused is told why.
+    pub async fn answer(&self, tcp: TcpStream) -> Result<Visitor, Refusal> {
+        protocol::tune(&tcp)?;
+        let handshake = async {
+            match self.tls.accept(tcp).into_fallible().await {
+                Ok(stream) => self.hear(stream).await,
+                Err((error, mut tcp)) => {
+                    // Closing with bytes unread is a reset, which could overtake our alert.
+                    let _ = tcp.shutdown().await;
+                    let _ = timeout(LINGER, copy(&mut tcp, &mut sink())).await;
+                    Err(error.into())
+                }
+            }
+        };
+        timeout(HANDSHAKE_WITHIN, handshake).await.unwrap_or(Err(Refusal::TooSlow))
+    }
+
+    async fn hear(&self, mut stream: Stream) -> Result<Visitor, Refusal> {
+        let knock = protocol::receive(&mut stream, protocol::LARGEST_KNOCK).await?;
+        let tls = stream.get_ref().1;
+        let refusal = match knock {
+            Knock::Enter if tls.peer_certificates().is_none() => Refusal::NoCertificate,
+            Knock::Enter => return Ok(Visitor::Member(Member(stream))),
+            Knock::Join { token, machine } => match self.check(&token) {
+                Ok(()) => return Ok(Visitor::Joiner(Joiner { machine, stream })),
+                Err(refusal) => refusal,
+            },
+            Knock::Certify { proof, .. }
+                if protocol::proof(&self.credentials.secret, tls) != proof =>
+            {
+                Refusal::WrongSecret
+            }
+            Knock::Certify { machine, public_key, .. } => {
+                let issued = self.authority.certify_member(&machine, public_key, SystemTime::now());
+                let certificate = Certificate(issued.map_err(io::Error::other)?.to_vec());
+                reply(&mut stream, Ok(certificate)).await?;
+                return Ok(Visitor::Certified { machine });
+            }
+        };
+        let _ = reply::<()>(&mut stream, Err(refusal.to_string())).await;
+        Err(refusal)
+    }
+
+    fn check(&self, token: &str) -> Result<(), Refusal> {
+        let token: Token = token.parse().map_err(|_| Refusal::WrongToken)?;
+        token.check(&self.credentials, Moment::now())
+    }
+}
+
+pub struct Member(Stream);
+
+impl Member {
+    pub async fn admit(mut self) -> io::Result<Stream> {
+        reply(&mut self.0, Ok(())).await.map(|()| self.0)
+    }
+
+    pub async fn turn_away(mut self, reason: &str) {
+        let _ = reply::<()>(&mut self.0, Err(reason.into())).await;
+    }
+}
+
+pub struct Joiner {
+    pub machine: String,
+    stream: Stream,
+}
+
+impl Joiner {
+    /// With a welcome, or with the reason for none.
+    pub async fn reply(mut self, answer: Result<impl Serialize, String>) -> io::Result<()> {
+        reply(&mut self.stream, answer).await
+    }
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        use CertificateError::{ExpiredContext, NotValidYetContext};
+        use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage};
+        match protocol::tls_error(&error) {
+            Some(InvalidMessage(_)) => Self::PlainText,
+            Some(InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. })) => {
+                Self::ExpiredCertificate
+            }
+            Some(InvalidCertificate(_)) => Self::ForeignCertificate,
+            Some(AlertReceived(AlertDescription::UnknownCA)) => Self::Stranger,
+            _ => Self::Broken(error),
+        }
+    }
+}
+
+async fn reply<T: Serialize>(stream: &mut Stream, answer: Answer<T>) -> io::Result<()> {
+    timeout(HANDSHAKE_WITHIN, protocol::send(stream, &answer)).await?
+}
+
+fn tls_config(
+    authority: &Authority,
+) -> Result<ServerConfig, Box<dyn std::error::Error + Send + Sync>> {
+    let mut roots = RootCertStore::empty();
+    roots.add(authority.certificate())?;
+    // One who comes to join, or for a certificate, has none yet.
+    let members = WebPkiClientVerifier::builder_with_provider(roots.into(), CRYPTO.clone())
+        .allow_unauthenticated()
+        .build()?;
+    let key = new_key();
+    let chain = vec![authority.certify_door(&key)?, authority.certificate()];
+    let mut config = ServerConfig::builder_with_provider(CRYPTO.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_client_cert_verifier(members)
+        .with_single_cert(chain, key.into())?;
+    config.alpn_protocols = vec![ALPN.into()];
+    // A resumed session would skip the check of its certificate's dates.
+    config.send_tls13_tickets = 0;
+    Ok(config)
+}
+
+fn whole_seconds(time: Duration) -> humantime::FormattedDuration {
+    humantime::format_duration(Duration::from_secs(time.as_secs().max(1)))
+}

@@ -1,0 +1,88 @@
+//! What is said after the TLS handshake: one knock, and one answer or the reason for none.
+
+use std::io;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use rustls::ConnectionCommon;
+use rustls::crypto::CryptoProvider;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::Secret;
+use crate::credentials::text;
+
+pub(crate) const ALPN: &[u8] = b"ringkeeper/1";
+/// From the TCP connection to the answer.
+pub(crate) const HANDSHAKE_WITHIN: Duration = Duration::from_secs(5);
+/// A connection whose other end has acknowledged nothing for this long is dead.
+const DEAD_AFTER: Duration = Duration::from_secs(4);
+pub(crate) const LARGEST_KNOCK: u32 = 4 << 10;
+/// A welcome may hold a bundle of certificates.
+pub(crate) const LARGEST_ANSWER: u32 = 4 << 20;
+
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but is small and quick to build"
+)]
+pub(crate) static CRYPTO: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| rustls::crypto::ring::default_provider().into());
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Knock {
+    /// Answered with whatever a new member needs.
+    Join { token: String, machine: String },
+    /// Answered with a [`Certificate`].
+    Certify { machine: String, public_key: [u8; 32], proof: [u8; 32] },
+    /// Needs a certificate. Once answered, the connection is the caller's to use.
+    Enter,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Certificate(#[serde(with = "text")] pub Vec<u8>);
+
+pub(crate) type Answer<T> = Result<T, String>;
+
+/// Shows knowledge of the secret, in a way that is of no use on any other connection.
+pub(crate) fn proof<Side>(secret: &Secret, tls: &ConnectionCommon<Side>) -> blake3::Hash {
+    let session = tls.export_keying_material([0; 32], b"EXPERIMENTAL ringkeeper", None);
+    secret.sign("membership", &session.expect("the handshake is complete"))
+}
+
+pub(crate) fn tune(tcp: &TcpStream) -> io::Result<()> {
+    tcp.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(tcp, true)?;
+    sockopt::set_tcp_keepidle(tcp, Duration::from_secs(1))?;
+    sockopt::set_tcp_keepintvl(tcp, Duration::from_secs(1))?;
+    Ok(sockopt::set_tcp_user_timeout(tcp, DEAD_AFTER.as_millis() as u32)?)
+}
+
+pub(crate) async fn send(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &impl Serialize,
+) -> io::Result<()> {
+    let json = serde_json::to_vec(message)?;
+    stream.write_all(&[&(json.len() as u32).to_be_bytes()[..], &json].concat()).await?;
+    stream.flush().await
+}
+
+pub(crate) async fn receive<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    largest: u32,
+) -> io::Result<T> {
+    let garbled = || io::Error::new(io::ErrorKind::InvalidData, "it speaks another protocol");
+    let length = stream.read_u32().await?;
+    if length > largest {
+        return Err(garbled());
+    }
+    let mut json = vec![0; length as usize];
+    stream.read_exact(&mut json).await?;
+    serde_json::from_slice(&json).map_err(|_| garbled())
+}
+
+pub(crate) fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}

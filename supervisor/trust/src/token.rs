@@ -1,0 +1,117 @@
+//! An invitation to join. Nothing is stored of it: it carries its own expiry, signed.
+
+use std::str::FromStr;
+use std::time::{Duration, SystemTime};
+use std::{fmt, fs};
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+
+use crate::{Credentials, Pin, Refusal};
+
+const PREFIX: &str = "rk1.";
+
+#[derive(Clone)]
+pub struct Token {
+    pin: Pin,
+    expiry: Moment,
+    signature: blake3::Hash,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("that is not a whole token\nCopy all of it from what `supervisor invite` printed.")]
+pub struct MalformedToken;
+
+impl Token {
+    pub fn new(credentials: &Credentials, lifetime: Duration) -> Self {
+        Self::expiring(credentials, Moment::now().after(lifetime))
+    }
+
+    pub(crate) fn expiring(Credentials { pin, secret, .. }: &Credentials, expiry: Moment) -> Self {
+        Self { pin: *pin, expiry, signature: secret.sign("token", &signed_part(*pin, expiry)) }
+    }
+
+    pub fn pin(&self) -> Pin {
+        self.pin
+    }
+
+    pub(crate) fn check(&self, credentials: &Credentials, now: Moment) -> Result<(), Refusal> {
+        if Self::expiring(credentials, self.expiry).signature != self.signature {
+            return Err(Refusal::WrongToken);
+        }
+        now.since(self.expiry).map_or(Ok(()), |ago| Err(Refusal::ExpiredToken { ago }))
+    }
+
+    fn decode(text: &str) -> Option<Self> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(text.strip_prefix(PREFIX)?).ok()?;
+        let (pin, rest) = bytes.split_first_chunk()?;
+        let (numbers, signature) = rest.split_last_chunk()?;
+        let (&[wall_ms, boot, uptime_ms], []) = numbers.as_chunks() else { return None };
+        let [wall_ms, boot, uptime_ms] = [wall_ms, boot, uptime_ms].map(u64::from_be_bytes);
+        let expiry = Moment { wall_ms, boot, uptime_ms };
+        Some(Self { pin: Pin(*pin), expiry, signature: (*signature).into() })
+    }
+}
+
+impl FromStr for Token {
+    type Err = MalformedToken;
+
+    fn from_str(text: &str) -> Result<Self, MalformedToken> {
+        Self::decode(text.trim()).ok_or(MalformedToken)
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = [&signed_part(self.pin, self.expiry)[..], self.signature.as_bytes()].concat();
+        write!(f, "{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
+    }
+}
+
+fn signed_part(pin: Pin, Moment { wall_ms, boot, uptime_ms }: Moment) -> Vec<u8> {
+    [&pin.0[..], [wall_ms, boot, uptime_ms].map(u64::to_be_bytes).as_flattened()].concat()
+}
+
+/// A time by two clocks. The wall clock can jump, so it counts only between different boots.
+#[derive(Clone, Copy)]
+pub(crate) struct Moment {
+    pub wall_ms: u64,
+    pub boot: u64,
+    pub uptime_ms: u64,
+}
+
+impl Moment {
+    pub fn now() -> Self {
+        let (boot, uptime_ms) = boot_and_uptime().unwrap_or_default();
+        Self {
+            wall_ms: millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
+            boot,
+            uptime_ms,
+        }
+    }
+
+    pub fn after(self, time: Duration) -> Self {
+        let later = |ms: u64| ms.saturating_add(millis(time));
+        Self { wall_ms: later(self.wall_ms), uptime_ms: later(self.uptime_ms), ..self }
+    }
+
+    /// `None` if `other` is still to come.
+    fn since(self, other: Self) -> Option<Duration> {
+        let ms = if self.boot == other.boot && self.boot != 0 {
+            self.uptime_ms.checked_sub(other.uptime_ms)
+        } else {
+            self.wall_ms.checked_sub(other.wall_ms)
+        };
+        ms.map(Duration::from_millis)
+    }
+}
+
+fn boot_and_uptime() -> Option<(u64, u64)> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.replace('-', "");
+    let uptime = fs::read_to_string("/proc/uptime").ok()?;
+    let uptime = Duration::try_from_secs_f64(uptime.split(' ').next()?.parse().ok()?).ok()?;
+    Some((u64::from_str_radix(boot.get(..16)?, 16).ok()?, millis(uptime)))
+}
+
+fn millis(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}
