@@ -1,0 +1,89 @@
+//! What a heartbeat costs the core, in a cluster of any size that runs one job on all its nodes.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use ringkeeper_core::signal::{Counters, Peer, Process, Report};
+use ringkeeper_core::{Cluster, Input, JobState, Ledger, NodeName, Now, Origin, RunId};
+
+use crate::{JobShape, Program, TICK, ms};
+
+pub struct Cost {
+    /// Of taking one node's report.
+    pub heartbeat: Duration,
+    /// Of the tick that judges them all, divided among them.
+    pub share_of_tick: Duration,
+    /// How many peers a report tells of.
+    pub peers: usize,
+}
+
+/// The median over some 50,000 heartbeats, in real time.
+pub fn measure(nodes: usize) -> Cost {
+    let mut bench = Bench::running(nodes);
+    let rounds = (0..50_000 / nodes).map(|_| bench.round());
+    let (mut heartbeats, mut ticks): (Vec<_>, Vec<_>) = rounds.unzip();
+    assert_eq!(bench.state(), JobState::Running, "the job stayed healthy");
+    let median = |times: &mut Vec<Duration>| {
+        times.sort();
+        times[times.len() / 2] / nodes as u32
+    };
+    let peers = bench.reports[0].peers.len();
+    Cost { heartbeat: median(&mut heartbeats), share_of_tick: median(&mut ticks), peers }
+}
+
+struct Bench {
+    cluster: Cluster,
+    reports: Vec<Report>,
+    now: Now,
+}
+
+impl Bench {
+    fn running(nodes: usize) -> Self {
+        let report = |index| Report {
+            name: NodeName(format!("node-{index:04}")),
+            free_ports: vec![20_000, 20_001],
+            ..Report::default()
+        };
+        let mut cluster = Cluster::new(Ledger::default());
+        let job = JobShape::new("all", &format!("nodes = {nodes}"), Program::default());
+        cluster.submit(job.spec, Origin::default()).expect("it is the first");
+        let mut bench =
+            Self { cluster, reports: (0..nodes).map(report).collect(), now: Now::default() };
+        for _ in 0..5 {
+            bench.round();
+            bench.obey();
+        }
+        assert_eq!(bench.state(), JobState::Running);
+        bench
+    }
+
+    fn state(&self) -> JobState {
+        self.cluster.job_status(RunId(1)).expect("it is stored").state
+    }
+
+    fn obey(&mut self) {
+        let counters = vec![Counters { entered: 2, finished: 1, ..Counters::default() }];
+        let process = Process { age: ms(1000), counters, ..Process::default() };
+        let peer = Peer { silence: ms(50), was_heard: true, hailed_for: ms(1000) };
+        for report in &mut self.reports {
+            let orders = self.cluster.orders(&report.name);
+            report.processes =
+                orders.launches.iter().map(|it| (it.slot, process.clone())).collect();
+            report.peers = BTreeMap::from_iter(orders.peers.into_iter().map(|it| (it.name, peer)));
+        }
+    }
+
+    /// Times every node's heartbeat, and then the tick.
+    fn round(&mut self) -> (Duration, Duration) {
+        self.now.steady += TICK;
+        let (reports, began) = (self.reports.clone(), Instant::now());
+        for report in reports {
+            self.cluster.step(self.now, Input::Node(report));
+        }
+        let heard = Instant::now();
+        let commit = self.cluster.step(self.now, Input::Tick);
+        let times = (heard - began, heard.elapsed());
+        commit.into_iter().for_each(|commit| self.cluster.committed(commit));
+        times
+    }
+}

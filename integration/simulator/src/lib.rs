@@ -1,0 +1,33 @@
+//! Drives the real [`ringkeeper_core::Cluster`] through a model of everything around it.
+//!
+//! A run is a function of its seed: there is no clock, thread or hash map in one.
+
+mod checks;
+mod dice;
+mod env;
+mod fault;
+pub mod heartbeat;
+mod model;
+mod runs;
+mod shape;
+pub mod stories;
+mod world;
+
+use std::time::Duration;
+
+pub use checks::{Promise, Violation};
+pub use env::{Sabotage, Weather};
+pub use fault::{Fault, Plane};
+pub use runs::{Summary, replay, run_many};
+pub use shape::{JobShape, NodeShape, Program, Shape};
+pub use world::World;
+
+pub const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+/// How often nodes sample, controllers tick and rings move.
+const TICK: Duration = ms(100);
+
+/// Longer than any run.
+pub const FOR_GOOD: Duration = Duration::from_secs(3600);

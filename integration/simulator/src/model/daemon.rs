@@ -1,0 +1,302 @@
+//! The node's loop: hear, sample, make the orders true, report. Its vigil is the real one.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ringkeeper_core::signal::{Peer, Report};
+use ringkeeper_core::{NodeName, Part, PeerSigns, RunId, Slot};
+
+use super::machine::machine_of;
+use super::network::Envelope;
+use super::{Downlink, Leader, Machine, Process, Uplink};
+use crate::env::{Env, Event, News};
+use crate::{Plane, Sabotage, ms};
+
+/// A longer gap between samples was the daemon's own pause.
+const LONGEST_GAP: Duration = ms(250);
+const KEEP_ALIVE: Duration = ms(2000);
+const OFFERED_PORTS: usize = 8;
+
+pub(crate) struct Daemon {
+    incarnation: u64,
+    session: Option<Session>,
+    /// Of the last orders that it obeyed, and 0 before any.
+    term: u64,
+    alone_for: Option<Duration>,
+    last_sample: Duration,
+    free_ports: Vec<u16>,
+    /// By machine.
+    peers: BTreeMap<usize, Watched>,
+}
+
+struct Session {
+    id: u64,
+    term: u64,
+    leader: usize,
+    last_contact: Duration,
+    last_heard: u64,
+}
+
+#[derive(Default)]
+struct Watched {
+    name: NodeName,
+    probes: Peer,
+    /// The runs of its last probe, and of one that has yet to be read.
+    runs: Runs,
+    unread: Option<Runs>,
+    lost_in_a_row: u32,
+}
+
+/// A set of runs, of which a world has few.
+#[derive(Clone, Copy, Default)]
+struct Runs(u128);
+
+impl Runs {
+    fn with(self, run: RunId) -> Self {
+        Self(self.0 | 1 << run.0)
+    }
+
+    fn has(self, run: RunId) -> bool {
+        self.0 & 1 << run.0 != 0
+    }
+}
+
+impl Daemon {
+    pub(super) fn start(env: &mut Env, machine: &Machine) -> Self {
+        let mut daemon = Self {
+            incarnation: if env.is_sabotaged(Sabotage::ConstantIncarnation) {
+                1
+            } else {
+                env.dice.roll()
+            },
+            session: None,
+            term: 0,
+            alone_for: Some(Duration::ZERO),
+            last_sample: env.now,
+            free_ports: Vec::new(),
+            peers: BTreeMap::new(),
+        };
+        daemon.follow_briefing(env, machine);
+        daemon
+    }
+
+    pub(super) fn expects(&self, envelope: Envelope) -> bool {
+        self.session.as_ref().is_some_and(|session| {
+            session.id == envelope.session
+                && (envelope.is_echo || envelope.number > session.last_heard)
+        })
+    }
+
+    /// A leader's death shows at once. A cut, a pause or a loss of power takes a keep-alive to show.
+    pub(super) fn tend_session(
+        &mut self,
+        env: &mut Env,
+        id: usize,
+        machines: &[Machine],
+        leaders: &[Leader],
+    ) {
+        let connects =
+            |host: usize| env.connects(Plane::Control, id, host) && machines[host].is_on(env.now);
+        let answers = |leader: &&Leader| {
+            connects(leader.machine) && machines[leader.machine].runs_controller(env.now)
+        };
+        let Some(session) = &mut self.session else {
+            // Its own machine's controller is the one that says who leads.
+            let own = leaders.iter().find(|leader| leader.machine == id);
+            let leader = own.or(leaders.last()).filter(answers);
+            self.session = leader.map(|leader| Session {
+                id: env.next_number(),
+                term: leader.term,
+                leader: leader.machine,
+                last_contact: env.now,
+                last_heard: 0,
+            });
+            return;
+        };
+        let leader = leaders.iter().find(|leader| leader.term == session.term);
+        if leader.filter(answers).is_some() {
+            session.last_contact = env.now;
+        } else if (leader.is_none() && connects(session.leader))
+            || env.now - session.last_contact >= KEEP_ALIVE
+        {
+            env.note(format_args!("n{id} loses its controller"));
+            self.hang_up();
+        }
+    }
+
+    fn hang_up(&mut self) {
+        self.session = None;
+        self.alone_for.get_or_insert_default();
+    }
+
+    pub(super) fn sample(&mut self, env: &mut Env, machine: &mut Machine) {
+        let gap = env.now - std::mem::replace(&mut self.last_sample, env.now);
+        let elapsed = gap.min(LONGEST_GAP);
+        machine.processes.iter_mut().for_each(|process| process.sample(env.now, elapsed));
+        for Watched { probes, runs, unread, .. } in self.peers.values_mut() {
+            probes.silence += elapsed;
+            probes.hailed_for =
+                if gap > 2 * LONGEST_GAP { Duration::ZERO } else { probes.hailed_for + elapsed };
+            if let Some(theirs) = unread.take() {
+                (probes.silence, probes.was_heard, *runs) = (Duration::ZERO, true, theirs);
+            }
+        }
+        if let Some(alone_for) = &mut self.alone_for {
+            *alone_for += elapsed;
+        }
+        self.keep_vigils(env, machine);
+    }
+
+    fn keep_vigils(&self, env: &mut Env, machine: &mut Machine) {
+        let Some(alone_for) = self.alone_for else { return };
+        for vigil in &machine.briefing.orders.vigils {
+            let is_ours =
+                |process: &&Process| process.slot.run == vigil.run && process.is_intact_rank();
+            let ranks: Vec<_> =
+                machine.processes.iter().filter(is_ours).map(Process::signs).collect();
+            let signs = |peer: &NodeName| match self.peers.get(&machine_of(peer)) {
+                Some(Watched { probes, runs, .. }) => PeerSigns {
+                    silence: probes.silence,
+                    has_ranks: !probes.was_heard || runs.has(vigil.run),
+                },
+                None => PeerSigns { silence: Duration::ZERO, has_ranks: true },
+            };
+            let Some(account) = vigil.judge(alone_for, &ranks, signs) else { continue };
+            env.note(format_args!(
+                "{} abandons run {}: {}",
+                machine.name, vigil.run, account.reason
+            ));
+            env.referee.count("node ended its ranks alone");
+            for process in machine.processes.iter_mut().filter(|it| it.slot.run == vigil.run) {
+                process.abandon(env.now, &account);
+            }
+        }
+    }
+
+    pub(super) fn hail(&mut self, env: &mut Env, id: usize, machines: &mut [Machine]) {
+        let intact = machines[id].processes.iter().filter(|process| process.is_intact_rank());
+        let runs = intact.fold(Runs::default(), |runs, process| runs.with(process.slot.run));
+        for (&peer, watched) in &mut self.peers {
+            // Longer bursts are cuts, which the stories make for themselves.
+            let is_lost = watched.lost_in_a_row < 2 && env.dice.percent(env.weather.probes_lost);
+            watched.lost_in_a_row = if is_lost { watched.lost_in_a_row + 1 } else { 0 };
+            let listener = machines[peer].daemon.as_mut().and_then(|it| it.peers.get_mut(&id));
+            if let Some(listener) =
+                listener.filter(|_| !is_lost && env.carries(Plane::Ring, id, peer))
+            {
+                listener.unread = Some(runs);
+            }
+        }
+    }
+
+    pub(super) fn obey(&mut self, env: &mut Env, machine: &mut Machine, message: Downlink) {
+        let Downlink { envelope, briefing } = message;
+        let session = self.session.as_mut().expect("it was expected");
+        if std::mem::replace(&mut session.last_heard, envelope.number) > envelope.number {
+            // Only a new stream brings the newer orders back.
+            env.note(format_args!("{} gets old orders again", machine.name));
+            self.session = None;
+        }
+        if briefing.term < self.term {
+            return;
+        }
+        for process in &mut machine.processes {
+            process.obey(env.now, &briefing);
+        }
+        (self.term, self.alone_for, machine.briefing) = (briefing.term, None, briefing);
+        self.follow_briefing(env, machine);
+    }
+
+    fn follow_briefing(&mut self, env: &mut Env, machine: &Machine) {
+        let orders = &machine.briefing.orders;
+        let mut known = std::mem::take(&mut self.peers);
+        for name in orders.peers.iter().map(|peer| &peer.name) {
+            let new = || Watched { name: name.clone(), ..Watched::default() };
+            self.peers
+                .insert(machine_of(name), known.remove(&machine_of(name)).unwrap_or_else(new));
+        }
+
+        let is_free = |port: &u16| {
+            !orders.launches.iter().any(|launch| launch.ports.contains(port))
+                && !machine.processes.iter().any(|it| it.is_alive() && it.ports.contains(port))
+        };
+        self.free_ports.retain(is_free);
+        while self.free_ports.len() < OFFERED_PORTS {
+            // So few that they come round again.
+            let port = env.dice.among(20_000..=20_039) as u16;
+            if is_free(&port) && !self.free_ports.contains(&port) {
+                self.free_ports.push(port);
+            }
+        }
+    }
+
+    pub(super) fn act(&self, env: &mut Env, machine: &mut Machine) {
+        let briefing = machine.briefing.clone();
+        for launch in briefing.orders.launches.iter().filter(|_| self.term > 0) {
+            if launch.stop_within.is_none() && may_launch(env, machine, launch.slot) {
+                let mut process = Process::start(env, launch);
+                process.obey(env.now, &briefing);
+                env.note(format_args!("{} starts {process}", machine.name));
+                env.referee.see_start(machine, self.incarnation, &process);
+                machine.processes.push(process);
+            }
+        }
+
+        let Some(Session { id, term, leader, .. }) = self.session else { return };
+        if !env.carries(Plane::Control, machine.id, leader) || env.dice.percent(env.weather.lost) {
+            return;
+        }
+        let envelope =
+            Envelope { from: machine.id, session: id, number: env.next_number(), is_echo: false };
+        let gateways = machine.processes.iter().filter_map(Process::gateway_signal).collect();
+        let message = Box::new(Uplink { envelope, report: self.report(env, machine), gateways });
+        if let Some(delay) = env.echo() {
+            let mut echo = message.clone();
+            echo.envelope.is_echo = true;
+            env.after(delay, Event::Leader { term, news: News::Uplink(echo) });
+        }
+        let delay = env.latency();
+        env.after(delay, Event::Leader { term, news: News::Uplink(message) });
+    }
+
+    fn report(&self, env: &Env, machine: &Machine) -> Report {
+        let processes = machine.processes.iter().filter(|process| !process.is_history());
+        let peers = self.peers.values().filter(|_| !env.is_sabotaged(Sabotage::NoWitnesses));
+        let owners = machine.briefing.orders.owners.iter().filter(|_| self.term > 0);
+        Report {
+            name: machine.name.clone(),
+            machine: machine.name.0.clone(),
+            incarnation: self.incarnation,
+            free_ports: self.free_ports.clone(),
+            gpus: ["0", "1", "2", "3"][..machine.shape.gpus]
+                .iter()
+                .map(|&gpu| gpu.into())
+                .collect(),
+            is_spare: machine.shape.is_spare,
+            processes: processes.map(|process| (process.slot, process.report())).collect(),
+            peers: peers.map(|peer| (peer.name.clone(), peer.probes)).collect(),
+            owners: owners
+                .map(|(run, owner)| (*run, owner.start_ticks == machine.terminal))
+                .collect(),
+            unkillable: machine.processes.iter().find_map(Process::unkillable),
+            ..Report::default()
+        }
+    }
+}
+
+/// Never twice, never an older launch after a newer, and not until those before it are gone.
+fn may_launch(env: &Env, machine: &Machine, slot: Slot) -> bool {
+    let is_same_kind =
+        |part: &Part| std::mem::discriminant(part) == std::mem::discriminant(&slot.part);
+    machine.processes.iter().all(|process| {
+        let (other, vitals) = (process.slot, &process.vitals);
+        let is_superseded =
+            Slot { launch: slot.launch, ..other } == slot && other.launch >= slot.launch;
+        let is_in_the_way = is_same_kind(&other.part) && vitals.is_unwanted && process.is_alive();
+        let is_given_up =
+            other.run == slot.run && !vitals.is_unwanted && vitals.abandoned.is_some();
+        !is_superseded
+            && !is_given_up
+            && (!is_in_the_way || env.is_sabotaged(Sabotage::HastyLaunch))
+    })
+}

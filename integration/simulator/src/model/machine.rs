@@ -1,0 +1,128 @@
+//! One machine: its power, its processes, and the daemon that comes and goes above them.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use ringkeeper_core::NodeName;
+
+use super::daemon::Daemon;
+use super::network::Briefing;
+use super::vitals::Vitals;
+use super::{Downlink, Leader, Process};
+use crate::env::{Env, Event};
+use crate::{NodeShape, Plane, ms};
+
+const RETRANSMIT_AFTER: Duration = ms(200);
+
+pub(crate) struct Machine {
+    pub id: usize,
+    pub name: NodeName,
+    pub shape: NodeShape,
+    pub ails: Ails,
+    pub clock_error: Duration,
+    /// Foreground commands live for as long as this stays the same.
+    pub terminal: u64,
+    pub processes: Vec<Process>,
+    pub daemon: Option<Daemon>,
+    /// The last orders, of which the peers and vigils are on its disk.
+    pub(super) briefing: Rc<Briefing>,
+}
+
+/// Until when each of these lasts.
+#[derive(Default)]
+pub(crate) struct Ails {
+    pub off: Duration,
+    pub no_daemon: Duration,
+    pub paused_daemon: Duration,
+    pub wedged: Duration,
+    pub no_controller: Duration,
+    pub paused_controller: Duration,
+}
+
+/// Node `n3` is machine 3.
+pub(super) fn machine_of(node: &NodeName) -> usize {
+    node.0[1..].parse().expect("all nodes are named so")
+}
+
+impl Machine {
+    pub fn new(id: usize, shape: NodeShape) -> Self {
+        Self {
+            id,
+            name: NodeName(format!("n{id}")),
+            shape,
+            ails: Ails::default(),
+            clock_error: Duration::ZERO,
+            terminal: 0,
+            processes: Vec::new(),
+            daemon: None,
+            briefing: Rc::default(),
+        }
+    }
+
+    pub fn is_on(&self, now: Duration) -> bool {
+        now >= self.ails.off
+    }
+
+    pub fn runs_controller(&self, now: Duration) -> bool {
+        self.is_on(now) && now >= self.ails.no_controller.max(self.ails.paused_controller)
+    }
+
+    pub fn lose_power(&mut self) {
+        self.processes.clear();
+        self.daemon = None;
+        self.terminal += 1;
+    }
+
+    pub fn tick(machines: &mut [Self], id: usize, env: &mut Env, leaders: &[Leader]) {
+        machines[id].start_daemon(env);
+        let Some(mut daemon) = machines[id].waking_daemon(env) else { return };
+        daemon.tend_session(env, id, machines, leaders);
+        daemon.sample(env, &mut machines[id]);
+        daemon.hail(env, id, machines);
+        daemon.act(env, &mut machines[id]);
+        machines[id].daemon = Some(daemon);
+    }
+
+    /// Something has happened to a process, of which the daemon hears at once.
+    pub fn attend(&mut self, env: &mut Env) {
+        self.with_daemon(env, |_, _, _| {});
+    }
+
+    pub fn receive(&mut self, env: &mut Env, message: Downlink) {
+        if !self.daemon.as_ref().is_some_and(|daemon| daemon.expects(message.envelope)) {
+            return;
+        }
+        let is_lost = !env.carries(Plane::Control, message.envelope.from, self.id)
+            || env.dice.percent(env.weather.lost);
+        if is_lost || env.now < self.ails.paused_daemon {
+            return env.after(RETRANSMIT_AFTER, Event::Downlink { machine: self.id, message });
+        }
+        self.with_daemon(env, |daemon, env, machine| daemon.obey(env, machine, message));
+    }
+
+    fn with_daemon(&mut self, env: &mut Env, hear: impl FnOnce(&mut Daemon, &mut Env, &mut Self)) {
+        let Some(mut daemon) = self.waking_daemon(env) else { return };
+        daemon.sample(env, self);
+        hear(&mut daemon, env, self);
+        daemon.act(env, self);
+        self.daemon = Some(daemon);
+    }
+
+    /// Lets the doomed die, and hands over the daemon if it is there to see that.
+    fn waking_daemon(&mut self, env: &mut Env) -> Option<Daemon> {
+        if env.now >= self.ails.wedged {
+            self.processes.iter_mut().for_each(|process| process.meet_doom(env, &self.name));
+        }
+        self.daemon.take_if(|_| env.now >= self.ails.paused_daemon)
+    }
+
+    fn start_daemon(&mut self, env: &mut Env) {
+        if self.daemon.is_none() && self.is_on(env.now) && env.now >= self.ails.no_daemon {
+            // A keeper stays to be adopted until it is dismissed.
+            self.processes.retain(|process| process.is_alive() || !process.is_dismissed);
+            self.processes.iter_mut().for_each(|process| process.vitals = Vitals::default());
+            env.note(format_args!("{} starts its daemon", self.name));
+            self.daemon = Some(Daemon::start(env, self));
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Everything around the core, cut down to what the core can tell of it.
+//!
+//! `leader` follows the controller's driver, `daemon` the node's, and `rings` the SDK's loop.
+
+mod daemon;
+mod leader;
+mod machine;
+mod network;
+mod process;
+mod rings;
+mod store;
+mod vitals;
+
+pub(crate) use leader::Leader;
+pub(crate) use machine::{Ails, Machine};
+pub(crate) use network::{Downlink, Network, Uplink};
+pub(crate) use process::{Process, Stage};
+pub(crate) use rings::move_rings;
+pub(crate) use store::{Reply, Stamp, Store};

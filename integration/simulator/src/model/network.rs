@@ -1,0 +1,93 @@
+//! The two networks, and what nodes and leaders send each other.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use ringkeeper_core::signal::{Gateway, Report};
+use ringkeeper_core::{Orders, Route, RunId};
+
+use crate::env::Env;
+use crate::{Plane, ms};
+
+pub(crate) struct Network {
+    machines: usize,
+    /// By plane, sender and receiver.
+    cut_until: Vec<Duration>,
+}
+
+impl Network {
+    pub fn new(machines: usize) -> Self {
+        Self { machines, cut_until: vec![Duration::ZERO; 2 * machines * machines] }
+    }
+
+    /// A machine always reaches itself.
+    pub fn cut(&mut self, plane: Plane, from: usize, to: usize, until: Duration) {
+        if from != to {
+            let way = self.way(plane, from, to);
+            self.cut_until[way] = until.max(self.cut_until[way]);
+        }
+    }
+
+    pub fn sever(&mut self, plane: Plane, a: usize, b: usize, until: Duration) {
+        self.cut(plane, a, b, until);
+        self.cut(plane, b, a, until);
+    }
+
+    pub fn mend(&mut self) {
+        self.cut_until.fill(Duration::ZERO);
+    }
+
+    fn way(&self, plane: Plane, from: usize, to: usize) -> usize {
+        (plane as usize * self.machines + from) * self.machines + to
+    }
+}
+
+impl Env {
+    pub fn carries(&self, plane: Plane, from: usize, to: usize) -> bool {
+        self.now >= self.network.cut_until[self.network.way(plane, from, to)]
+    }
+
+    /// A stream needs both ways.
+    pub fn connects(&self, plane: Plane, a: usize, b: usize) -> bool {
+        self.carries(plane, a, b) && self.carries(plane, b, a)
+    }
+
+    pub fn latency(&mut self) -> Duration {
+        self.dice.up_to(self.weather.latency)
+    }
+
+    /// When a copy of the message being sent is to arrive, if at all.
+    pub fn echo(&mut self) -> Option<Duration> {
+        self.dice.percent(self.weather.echoed).then(|| self.dice.up_to(ms(3000)))
+    }
+}
+
+/// A stream passes over a message that a later one has overtaken. It lets an echo through.
+#[derive(Clone, Copy)]
+pub(crate) struct Envelope {
+    pub from: usize,
+    pub session: u64,
+    pub number: u64,
+    pub is_echo: bool,
+}
+
+/// Gateways have streams of their own, which here share their node's fate.
+#[derive(Clone)]
+pub(crate) struct Uplink {
+    pub envelope: Envelope,
+    pub report: Report,
+    pub gateways: Vec<(RunId, Gateway)>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Downlink {
+    pub envelope: Envelope,
+    pub briefing: Rc<Briefing>,
+}
+
+#[derive(Default, PartialEq)]
+pub(crate) struct Briefing {
+    pub term: u64,
+    pub orders: Orders,
+    pub routes: Vec<(RunId, Route)>,
+}

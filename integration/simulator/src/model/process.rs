@@ -1,0 +1,193 @@
+//! A rank, gateway or `prepare` under its keeper, as it truly is.
+
+use std::fmt;
+use std::rc::Rc;
+use std::time::Duration;
+
+use ringkeeper_core::signal::{Abandonment, Ending, Gateway};
+use ringkeeper_core::spec::Topology;
+use ringkeeper_core::{Epoch, Launch, NodeName, Part, Route, RunId, Slot};
+
+use super::network::Briefing;
+use super::vitals::Vitals;
+use crate::env::Env;
+use crate::{Program, ms};
+
+pub(crate) struct Process {
+    pub slot: Slot,
+    pub pid: u32,
+    pub program: Program,
+    pub gpus: Vec<String>,
+    /// Those that it listens on.
+    pub ports: Vec<u16>,
+    pub started: Duration,
+    pub frozen_until: Duration,
+    pub hung_until: Duration,
+    pub exit: Option<Death>,
+    pub is_dismissed: bool,
+    doom: Option<Death>,
+    pub(super) vitals: Vitals,
+
+    /// The ring that it is in or making for, and how far it has come.
+    pub epoch: Epoch,
+    pub stage: Stage,
+    pub entered: u64,
+    pub finished: u64,
+    pub(super) world_size: usize,
+    pub(super) needs_mesh: bool,
+    /// The newest epoch that its node has told it of, and whether with a roster.
+    pub(super) told: (Epoch, bool),
+
+    /// For a gateway.
+    pub gateway: Gateway,
+    pub(super) route: Route,
+}
+
+#[derive(Clone)]
+pub(crate) struct Death {
+    pub at: Duration,
+    pub how: Ending,
+    pub ordered: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Stage {
+    Loading,
+    /// It knows of its epoch, but has not left the ring before.
+    Aborting,
+    Offering,
+    Connecting,
+    /// With ranks on these machines.
+    InRing(Rc<[usize]>),
+    Broken,
+}
+
+impl Process {
+    pub(super) fn start(env: &mut Env, launch: &Launch) -> Self {
+        let (pid, job) = (env.next_number() as u32, env.job(&launch.job));
+        let variable = |name| launch.env.get(name).map(String::as_str);
+        let is_head = matches!(launch.slot.part, Part::Rank(rank) if rank.0 == 0);
+        let gpus = variable("CUDA_VISIBLE_DEVICES").into_iter().flat_map(|it| it.split(','));
+        let mut process = Self {
+            slot: launch.slot,
+            pid,
+            program: job.program,
+            gpus: gpus.map(Into::into).collect(),
+            ports: if is_head { launch.ports.clone() } else { Vec::new() },
+            started: env.now,
+            frozen_until: Duration::ZERO,
+            hung_until: Duration::ZERO,
+            exit: None,
+            is_dismissed: false,
+            doom: None,
+            vitals: Vitals::default(),
+            // What its environment says is as of its launch.
+            epoch: Epoch(launch.slot.launch),
+            stage: Stage::Loading,
+            entered: 0,
+            finished: 0,
+            world_size: variable("WORLD_SIZE").map_or(0, |size| size.parse().expect("a number")),
+            needs_mesh: job.spec.topology == Topology::Mesh,
+            told: Default::default(),
+            gateway: Gateway::default(),
+            route: Route::default(),
+        };
+        if launch.slot.part == Part::Prepare {
+            process.doom(env.now + env.dice.up_to(ms(600)), Ending::SUCCESS, false);
+        }
+        process
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.exit.is_none()
+    }
+
+    pub fn is_rank(&self) -> bool {
+        matches!(self.slot.part, Part::Rank(_))
+    }
+
+    pub fn is_running(&self, now: Duration) -> bool {
+        self.is_alive() && now >= self.frozen_until && !self.is_dismissed
+    }
+
+    pub fn has_busy_peers(&self) -> bool {
+        self.world_size > 1 && !self.program.is_idle
+    }
+
+    /// Has it die then, unless it is to die sooner.
+    pub fn doom(&mut self, at: Duration, how: Ending, ordered: bool) {
+        if self.doom.as_ref().is_none_or(|doom| at < doom.at) {
+            self.doom = Some(Death { at, how, ordered });
+        }
+    }
+
+    pub(super) fn is_due_to_die(&self, now: Duration) -> bool {
+        self.is_alive() && self.doom.as_ref().is_some_and(|doom| doom.at <= now)
+    }
+
+    pub(super) fn meet_doom(&mut self, env: &mut Env, node: &NodeName) {
+        if self.is_due_to_die(env.now) {
+            self.exit.clone_from(&self.doom);
+            env.note(format_args!("on {node}, {self}"));
+            env.referee.see_death(node, self);
+        }
+    }
+
+    pub(super) fn obey(&mut self, now: Duration, briefing: &Briefing) {
+        let launch = briefing.orders.launches.iter().find(|launch| launch.slot == self.slot);
+        self.vitals.is_unwanted = launch.is_none();
+        let Some(launch) = launch else { return self.dismiss(now) };
+        if let Some(grace) = launch.stop_within {
+            self.stop(now, grace);
+        }
+        if let Some(ring) = &launch.ring {
+            self.told = self.told.max((ring.epoch, !ring.roster.is_empty()));
+        }
+        if let Some((_, route)) = briefing.routes.iter().find(|(run, _)| *run == self.slot.run) {
+            self.route.clone_from(route);
+        }
+    }
+
+    pub(super) fn abandon(&mut self, now: Duration, account: &Abandonment) {
+        match self.slot.part {
+            Part::Rank(_) => {
+                self.vitals.abandoned = Some(account.clone());
+                self.dismiss(now);
+            }
+            Part::Gateway => self.stop(now, ms(1000)),
+            Part::Prepare => {}
+        }
+    }
+
+    pub(super) fn gateway_signal(&self) -> Option<(RunId, Gateway)> {
+        (self.is_alive() && self.gateway.url.is_some())
+            .then(|| (self.slot.run, self.gateway.clone()))
+    }
+
+    fn stop(&mut self, now: Duration, grace: Duration) {
+        self.frozen_until = Duration::ZERO;
+        let (wait, signal) = if self.program.ignores_sigterm { (grace, 9) } else { (ms(1), 15) };
+        self.doom(now + wait, Ending::Signal(signal), true);
+    }
+
+    fn dismiss(&mut self, now: Duration) {
+        self.is_dismissed = true;
+        self.doom(now + ms(1), Ending::Signal(9), true);
+    }
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Slot { run, part, launch } = self.slot;
+        match part {
+            Part::Rank(rank) => write!(f, "rank {rank}")?,
+            other => write!(f, "{other:?}")?,
+        }
+        write!(f, " of run {run} (launch {launch}, pid {})", self.pid)?;
+        match &self.exit {
+            Some(Death { how, ordered: true, .. }) => write!(f, " {how}, as ordered"),
+            Some(Death { how, .. }) => write!(f, " {how}"),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The store and its election, with no more than the real ones promise.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use ringkeeper_core::{Commit, Incident, Ledger};
+
+use super::{Leader, Machine};
+use crate::env::{Env, Event, News};
+use crate::{Plane, Sabotage, ms};
+
+const LEASE: Duration = ms(2500);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Stamp {
+    pub term: u64,
+    pub serial: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Reply {
+    /// The store has answered, one way or the other.
+    Answered,
+    Failed,
+}
+
+pub(crate) struct Store {
+    pub candidates: usize,
+    pub ledger: Ledger,
+    pub incidents: BTreeMap<u64, Incident>,
+    pub down_until: Duration,
+    pub fence: Stamp,
+    /// The last serial taken in each term.
+    taken: BTreeMap<u64, u64>,
+    /// The machine that won the last election, and when its lease runs out.
+    lease: (usize, Duration),
+}
+
+impl Store {
+    pub fn new(candidates: usize) -> Self {
+        Self {
+            candidates,
+            ledger: Ledger::default(),
+            incidents: BTreeMap::new(),
+            down_until: Duration::ZERO,
+            fence: Stamp::default(),
+            taken: BTreeMap::new(),
+            lease: (0, Duration::ZERO),
+        }
+    }
+
+    pub fn has_job(&self, name: &str) -> bool {
+        self.ledger.jobs.values().any(|job| job.spec.name == name)
+    }
+
+    pub fn has_taken(&self, stamp: Stamp) -> bool {
+        self.taken.get(&stamp.term) == Some(&stamp.serial)
+    }
+
+    /// etcd has a member beside each candidate, and serves those that reach most of them.
+    pub fn serves(&self, env: &Env, machine: usize) -> bool {
+        let reached = (0..self.candidates).filter(|it| env.connects(Plane::Control, machine, *it));
+        env.now >= self.down_until && 2 * reached.count() > self.candidates
+    }
+
+    /// Decides a commit's fate, and has it come true in its time.
+    pub fn send(&self, env: &mut Env, from: usize, stamp: Stamp, commit: Rc<Commit>) {
+        let usual = env.dice.up_to(env.weather.commit_latency);
+        let (lands, replies, reply) = if !self.serves(env, from) {
+            (None, env.dice.up_to(ms(1000)), Reply::Failed)
+        } else if env.dice.percent(env.weather.commit_trouble) {
+            let long = env.dice.up_to(ms(2000));
+            env.dice.one_of([
+                (Some(long), long, Reply::Answered),
+                (Some(usual), usual + long, Reply::Answered),
+                (None, usual, Reply::Failed),
+                (Some(usual), usual + long, Reply::Failed),
+                (Some(usual + long), usual, Reply::Failed),
+            ])
+        } else {
+            (Some(usual), usual, Reply::Answered)
+        };
+        if let Some(lands) = lands {
+            env.after(lands, Event::Land(stamp, commit));
+        }
+        env.after(replies, Event::Leader { term: stamp.term, news: News::Reply(reply) });
+    }
+
+    pub fn take(&mut self, env: &mut Env, stamp: Stamp, commit: &Commit) {
+        if stamp < self.fence && !env.is_sabotaged(Sabotage::NoFence) {
+            return env
+                .note(format_args!("the store refuses a late commit of term {}", stamp.term));
+        }
+        self.fence = self.fence.max(stamp);
+        self.taken.insert(stamp.term, stamp.serial);
+        for job in &commit.jobs {
+            let layout = env.referee.see_stored(stamp, job);
+            let nodes: Vec<_> = layout.iter().map(|node| &node.0).collect();
+            env.note(format_args!(
+                "stored run {} epoch {} {:?} on {nodes:?}",
+                job.run, job.epoch, job.phase
+            ));
+            self.ledger.jobs.insert(job.run, job.clone());
+        }
+        for incident in &commit.incidents {
+            let Incident { id, run, kind, evidence, action, .. } = incident;
+            if incident.recovered_at.is_none() {
+                env.note(format_args!(
+                    "stored incident {id} of run {run}, {kind}: {evidence:?} -> {action}"
+                ));
+            }
+            env.referee.see_incident(self.incidents.get(id), incident);
+            self.ledger.last_incident = self.ledger.last_incident.max(*id);
+            self.incidents.insert(*id, incident.clone());
+        }
+        self.ledger.jobs.retain(|run, _| !commit.forgotten.contains(run));
+        self.ledger.members.extend(commit.members.iter().map(|it| (it.name.clone(), it.clone())));
+        self.ledger.members.retain(|name, _| !commit.departed.contains(name));
+    }
+
+    /// A leader that cannot reach the store goes on, until it learns of another term.
+    pub fn hold_election(
+        &mut self,
+        env: &mut Env,
+        machines: &[Machine],
+        leaders: &mut Vec<Leader>,
+    ) {
+        let is_in_touch = |machine: usize| {
+            machines[machine].runs_controller(env.now) && self.serves(env, machine)
+        };
+        leaders.retain(|leader| leader.term == self.fence.term || !is_in_touch(leader.machine));
+        let (holder, expiry) = self.lease;
+        let is_leading = leaders.last().is_some_and(|leader| leader.term == self.fence.term);
+        let winner = match (is_in_touch(holder), is_leading) {
+            (true, true) => return self.lease.1 = env.now + LEASE,
+            // It succeeds a dead controller of its own machine.
+            (true, false) => Some(holder),
+            (false, _) if env.now < expiry => None,
+            (false, _) => {
+                let candidates: Vec<_> =
+                    (0..self.candidates).filter(|it| is_in_touch(*it)).collect();
+                env.dice.pick(candidates)
+            }
+        };
+        let Some(machine) = winner else { return };
+        self.fence = Stamp { term: self.fence.term + 1, serial: 0 };
+        self.lease = (machine, env.now + LEASE);
+        env.note(format_args!("n{machine} leads in term {}", self.fence.term));
+        leaders.push(Leader::new(env, self.fence, machine, self.ledger.clone()));
+    }
+}

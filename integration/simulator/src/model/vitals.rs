@@ -1,0 +1,124 @@
+//! A process as its daemon sees it. A new daemon starts these afresh.
+
+use std::time::Duration;
+
+use ringkeeper_core::signal::{
+    self, Abandonment, Breakage, Counters, Ending, Exit, Offer, Sdk, Stopped,
+};
+use ringkeeper_core::{Epoch, Part, Rank, RankSigns};
+
+use super::{Process, Stage};
+use crate::ms;
+
+/// How long a death stays in reports once nobody wants the process.
+const LINGER: Duration = ms(1000);
+const UNKILLABLE_AFTER: Duration = ms(30_000);
+
+#[derive(Default)]
+pub(super) struct Vitals {
+    pub is_unwanted: bool,
+    pub abandoned: Option<Abandonment>,
+    age: Duration,
+    dead_for: Duration,
+    stopped_for: Option<Duration>,
+    overdue: Duration,
+    /// The counters at the last sample.
+    seen: (Epoch, u64, u64),
+    counters_age: Duration,
+    finished_age: Duration,
+}
+
+impl Process {
+    pub(super) fn sample(&mut self, now: Duration, elapsed: Duration) {
+        let vitals = &mut self.vitals;
+        vitals.age = now - self.started;
+        vitals.dead_for = self.exit.as_ref().map_or(Duration::ZERO, |exit| now - exit.at);
+        let stopped_for = vitals.stopped_for.map_or(Duration::ZERO, |age| age + elapsed);
+        vitals.stopped_for = (now < self.frozen_until).then_some(stopped_for);
+        if self.is_dismissed {
+            vitals.overdue += elapsed;
+        }
+        let before = std::mem::replace(&mut vitals.seen, (self.epoch, self.entered, self.finished));
+        let aged = |age, is_still| if is_still { age + elapsed } else { Duration::ZERO };
+        vitals.counters_age = aged(vitals.counters_age, before == vitals.seen);
+        vitals.finished_age = aged(vitals.finished_age, before.2 == self.finished);
+    }
+
+    pub(super) fn is_intact_rank(&self) -> bool {
+        self.is_rank() && !self.vitals.is_unwanted && self.vitals.abandoned.is_none()
+    }
+
+    pub(super) fn is_history(&self) -> bool {
+        self.vitals.is_unwanted && self.vitals.dead_for >= LINGER
+    }
+
+    pub(super) fn unkillable(&self) -> Option<u32> {
+        (self.is_alive() && self.vitals.overdue >= UNKILLABLE_AFTER).then_some(self.pid)
+    }
+
+    pub(super) fn report(&self) -> signal::Process {
+        let vitals = &self.vitals;
+        let exit = self.exit.as_ref().map(|exit| Exit {
+            how: exit.how.clone(),
+            ordered: exit.ordered,
+            age: vitals.dead_for,
+            last_lines: Vec::new(),
+        });
+        signal::Process {
+            pid: Some(self.pid),
+            age: vitals.age,
+            exit,
+            stopped: vitals.stopped_for.map(|age| Stopped { pid: self.pid, age }),
+            idle: vitals.counters_age,
+            step: self.counters().map(|counters| counters.finished),
+            counters: self.counters().into_iter().collect(),
+            sdk: self.sdk(),
+            abandoned: vitals.abandoned.clone(),
+            ..signal::Process::default()
+        }
+    }
+
+    pub(super) fn signs(&self) -> RankSigns {
+        let rank = if let Part::Rank(rank) = self.slot.part { rank } else { Rank(0) };
+        if let Some(exit) = &self.exit {
+            return RankSigns {
+                rank,
+                has_failed: exit.how != Ending::SUCCESS,
+                ..RankSigns::default()
+            };
+        }
+        RankSigns {
+            rank,
+            has_failed: self.stage == Stage::Broken,
+            silence: self.vitals.stopped_for.unwrap_or_default(),
+            waited: self
+                .counters()
+                .filter(Counters::is_waiting)
+                .map_or(Duration::ZERO, |it| it.age),
+            finished_age: self.counters().map(|counters| counters.finished_age),
+        }
+    }
+
+    fn counters(&self) -> Option<Counters> {
+        (self.program.has_counters() && self.entered > 0).then_some(Counters {
+            communicator: self.epoch.0,
+            entered: self.entered,
+            finished: self.finished,
+            latest: None,
+            age: self.vitals.counters_age,
+            finished_age: self.vitals.finished_age,
+        })
+    }
+
+    fn sdk(&self) -> Option<Sdk> {
+        let breakage = || Breakage { reason: "a peer hung up".into(), peer: None, mismatch: false };
+        let offer = || Offer { transports: vec![String::new()], ..Offer::default() };
+        (self.program.uses_sdk && self.is_rank() && self.stage != Stage::Loading).then(|| Sdk {
+            epoch: self.epoch,
+            offer: (self.stage != Stage::Aborting).then(offer),
+            ready: matches!(self.stage, Stage::InRing(_) | Stage::Broken),
+            breakage: (self.stage == Stage::Broken).then(breakage),
+            ..Sdk::default()
+        })
+    }
+}

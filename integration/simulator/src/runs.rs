@@ -1,0 +1,63 @@
+//! Runs seeds: many on every core, or one with its trace.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::thread;
+use std::time::Duration;
+
+use crate::stories::Story;
+use crate::{Promise, Sabotage, Violation, World};
+
+#[derive(Debug, Default)]
+pub struct Summary {
+    pub runs: u64,
+    pub simulated: Duration,
+    /// How often each story was told, each verdict given, and so on.
+    pub tally: BTreeMap<String, u64>,
+    /// By seed.
+    pub violations: BTreeMap<u64, Violation>,
+}
+
+/// Starts no more runs once it has `enough` violations.
+pub fn run_many(seeds: Range<u64>, enough: usize, sabotage: Option<Sabotage>) -> Summary {
+    let shared = Mutex::new((seeds, Summary::default()));
+    let lock = || shared.lock().expect("runs catch their panics");
+    let next_seed = || {
+        let (seeds, summary) = &mut *lock();
+        seeds.next().filter(|_| summary.violations.len() < enough)
+    };
+    let work = || {
+        while let Some(seed) = next_seed() {
+            let (story, world) = Story::draw(seed);
+            let (world, outcome) = tell(story, world.sabotaged(sabotage));
+            let (_, summary) = &mut *lock();
+            summary.runs += 1;
+            summary.simulated += world.env.now;
+            summary.violations.extend(outcome.err().map(|violation| (seed, violation)));
+            for (what, count) in world.env.referee.tally {
+                *summary.tally.entry(what).or_default() += count;
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    std::mem::take(&mut lock().1)
+}
+
+/// The trace of one run, and how it ended.
+pub fn replay(seed: u64) -> (Vec<String>, Result<(), Violation>) {
+    let (story, world) = Story::draw(seed);
+    let (world, outcome) = tell(story, world.traced());
+    (world.trace().into(), outcome)
+}
+
+fn tell(story: Story, mut world: World) -> (World, Result<(), Violation>) {
+    let outcome = catch_unwind(AssertUnwindSafe(|| story.tell(&mut world)));
+    let panicked = |_| Err(Violation::of(Promise::NoPanic, "its message is above"));
+    (world, outcome.unwrap_or_else(panicked))
+}

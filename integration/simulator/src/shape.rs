@@ -1,0 +1,123 @@
+//! What a run's cluster and jobs look like.
+
+use std::fmt;
+use std::time::Duration;
+
+use ringkeeper_core::spec::{JobFile, JobSpec, Setting};
+
+use crate::dice::Dice;
+use crate::ms;
+
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub nodes: Vec<NodeShape>,
+    /// The controllers of the first so many machines may lead. One alone has the store with it.
+    pub candidates: usize,
+    pub jobs: Vec<JobShape>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NodeShape {
+    pub gpus: usize,
+    pub is_spare: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct JobShape {
+    pub spec: JobSpec,
+    pub program: Program,
+    /// A command on the first machine owns it.
+    pub is_foreground: bool,
+}
+
+/// How a job's ranks behave.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Program {
+    pub uses_sdk: bool,
+    /// It has the hook or the plugin, which the SDK makes needless.
+    pub is_hooked: bool,
+    /// It enters no collectives, like a server with no requests.
+    pub is_idle: bool,
+    /// Without the SDK, it exits when a peer's connection is reset. Otherwise it hangs.
+    pub dies_with_peers: bool,
+    pub ignores_sigterm: bool,
+    pub loads_in: Duration,
+    /// It succeeds after so many collectives in one ring.
+    pub length: Option<u64>,
+}
+
+impl Program {
+    pub(crate) fn has_counters(&self) -> bool {
+        self.uses_sdk || self.is_hooked
+    }
+}
+
+impl Shape {
+    /// With `is_endless`, no job ends by itself or runs out of restarts.
+    pub(crate) fn draw(dice: &mut Dice, is_endless: bool) -> Self {
+        // Beyond 16 nodes, each probes only its neighbours.
+        let size =
+            if dice.below(200) == 0 { 18 } else { dice.one_of([1, 2, 2, 3, 3, 3, 4, 4, 5, 8]) };
+        let gpus = dice.one_of([0, 2, 4]);
+        let node = |index| NodeShape { gpus, is_spare: index > 1 && dice.percent(20) };
+        let nodes: Vec<_> = (0..size).map(node).collect();
+        let candidates = if dice.percent(50) { size.min(3) } else { 1 };
+        let jobs = 0..dice.one_of([1, 1, 1, 2, 2, 3]);
+        let jobs = jobs.map(|index| JobShape::draw(dice, index, &nodes, is_endless)).collect();
+        Self { nodes, candidates, jobs }
+    }
+}
+
+impl JobShape {
+    /// `keys` are those of a job file, but for its name and command.
+    pub fn new(name: &str, keys: &str, program: Program) -> Self {
+        let text = format!("name = '{name}'\ncommand = ['rank']\n{keys}");
+        let setting = Setting { path: "/job.toml".into(), ..Setting::default() };
+        let spec = JobFile::parse(&text, &setting).expect("the job file is valid").spec;
+        Self { spec, program, is_foreground: false }
+    }
+
+    fn draw(dice: &mut Dice, index: usize, nodes: &[NodeShape], is_endless: bool) -> Self {
+        let most = dice.among(1..=nodes.iter().filter(|node| !node.is_spare).count() as u64);
+        let most = most.max(dice.among(1..=most + 1).min(nodes.len() as u64));
+        let least = if dice.percent(40) { dice.among(1..=most) } else { most };
+        let serves = dice.percent(40);
+        let keys = [
+            format!("nodes = '{least}:{most}'"),
+            format!("ranks_per_node = {}", dice.one_of([1, 1, 2])),
+            format!("gpus_per_rank = {}", dice.below(2).min(nodes[0].gpus)),
+            format!("topology = '{}'", dice.one_of(["mesh", "ring"])),
+            if dice.percent(20) { "prepare = ['fetch']" } else { "" }.into(),
+            format!(
+                "restart.budget = {}",
+                if is_endless { 1000 } else { dice.one_of([2, 5, 1000]) }
+            ),
+            format!("timeouts.silent = '{}s'", dice.one_of([1, 1, 2, 3])),
+            "timeouts.collective = '4s'\ntimeouts.busy = '8s'".into(),
+            "timeouts.startup = '15s'\ntimeouts.stop = '1s'".into(),
+            if serves { "serve.listen = '127.0.0.1:0'" } else { "" }.into(),
+        ];
+        let is_finite = !is_endless && !serves && dice.percent(25);
+        let program = Program {
+            uses_sdk: dice.percent(50),
+            is_hooked: dice.percent(50),
+            is_idle: serves && dice.percent(50),
+            dies_with_peers: dice.percent(50),
+            ignores_sigterm: dice.percent(20),
+            loads_in: ms(dice.one_of([10, 100, 500])),
+            length: is_finite.then(|| dice.among(1..=60)),
+        };
+        let job = Self::new(&format!("job{index}"), &keys.join("\n"), program);
+        Self { is_foreground: !is_endless && dice.percent(15), ..job }
+    }
+}
+
+impl fmt::Display for JobShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let JobSpec { name, nodes, ranks_per_node, gpus_per_rank, topology, .. } = &self.spec;
+        write!(f, "{name}: {nodes:?} nodes in a {topology:?}, ")?;
+        write!(f, "{ranks_per_node} ranks on each with {gpus_per_rank} GPUs, ")?;
+        write!(f, "silent {:?}, budget {}, ", self.spec.timeouts.silent, self.spec.restart_budget)?;
+        write!(f, "serves: {}, {:?}", self.spec.serve.is_some(), self.program)
+    }
+}

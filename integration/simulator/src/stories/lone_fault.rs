@@ -1,0 +1,177 @@
+//! One fault in a healthy cluster is blamed rightly and in time, and jobs go on while it lasts.
+
+use std::time::Duration;
+
+use ringkeeper_core::signal::Ending;
+use ringkeeper_core::spec::Topology;
+use ringkeeper_core::{Command, Incident, Job, Kind, NodeName, Part, Rank, RunId};
+
+use crate::model::Process;
+use crate::{FOR_GOOD, Fault, Plane, Promise, Violation, World, ms};
+
+/// What a verdict may take beyond its timeout.
+const SLACK: Duration = ms(500);
+
+/// The one incident that a job is to have.
+#[derive(Debug)]
+struct Expected {
+    kind: Kind,
+    timeout: Duration,
+    /// The culprits are to be all of the first, and none but these and the second.
+    guilty: Vec<Rank>,
+    suspect: Vec<Rank>,
+}
+
+pub(super) fn tell(world: &mut World) -> Result<(), Violation> {
+    world.settle()?;
+    let lull = world.env.dice.up_to(ms(200));
+    world.run_for(lull)?;
+    let Some(fault) = draw(world) else { return drain(world) };
+
+    let jobs: Vec<_> = world.store.ledger.jobs.values().cloned().collect();
+    let expected: Vec<_> = jobs.iter().map(|job| expect(world, job, &fault)).collect();
+    let struck = world.env.now;
+    let leaves_no_controller = matches!(fault, Fault::PowerCut(0)) && world.store.candidates == 1;
+    world.inflict(fault, FOR_GOOD);
+    if leaves_no_controller {
+        return watch_nodes_cope(world, &jobs, &expected);
+    }
+
+    world.settle()?;
+    for (job, expected) in jobs.iter().zip(expected) {
+        let faults: Vec<_> = world.faults().filter(|it| it.run == job.run).collect();
+        let is_right = match (&expected, &faults[..]) {
+            (Some(expected), [incident]) => {
+                expected.is_met_by(incident)
+                    && delay(world, struck, incident) <= expected.timeout + SLACK
+            }
+            (Some(_), _) => false,
+            (None, faults) => faults.iter().all(|incident| incident.epoch > job.epoch),
+        };
+        if !is_right {
+            let told = faults.iter().map(|it| (it.kind, delay(world, struck, it), &it.evidence));
+            let detail = format!(
+                "run {} should have {expected:?}, and has {:?}",
+                job.run,
+                Vec::from_iter(told)
+            );
+            return Err(Violation::of(Promise::RightBlameInTime, detail));
+        }
+    }
+    Ok(())
+}
+
+fn draw(world: &mut World) -> Option<Fault> {
+    let shows_a_hang =
+        |it: &Process| it.is_rank() && it.program.has_counters() && it.has_busy_peers();
+    let (one, other) = (world.any_machine(), world.any_machine());
+    Some(match world.env.dice.below(10) {
+        0 => Fault::End(world.any_pid(Process::is_rank)?, Ending::Signal(9)),
+        1 => Fault::End(world.any_pid(Process::is_rank)?, Ending::Code(1)),
+        2 => Fault::Freeze(world.any_pid(Process::is_rank)?),
+        3 => Fault::Hang(world.any_pid(shows_a_hang)?),
+        4 | 5 => Fault::PowerCut(one),
+        6 if one != other => Fault::Cut(Plane::Ring, one, other),
+        7 if one != other => Fault::CutOneWay(Plane::Ring, one, other),
+        8 => Fault::Isolate(Plane::Ring, one),
+        _ => return None,
+    })
+}
+
+/// `None` for a job that the fault does not touch.
+fn expect(world: &World, job: &Job, fault: &Fault) -> Option<Expected> {
+    let timeouts = &job.spec.timeouts;
+    let layout = &world.env.referee.runs[&job.run].layouts[&job.epoch];
+    let mut ring: Vec<&NodeName> = layout.iter().collect();
+    ring.dedup();
+    let place =
+        |machine: usize| ring.iter().position(|node| **node == world.machines[machine].name);
+    let ranks_on = |machine: usize| {
+        let ranks =
+            (0..).map(Rank).zip(layout).filter(|(_, node)| **node == world.machines[machine].name);
+        ranks.map(|(rank, _)| rank).collect::<Vec<_>>()
+    };
+    let rank = |pid: u32| {
+        let (_, process) =
+            world.living().find(|(_, it)| it.pid == pid && it.slot.run == job.run)?;
+        if let Part::Rank(rank) = process.slot.part { Some(vec![rank]) } else { None }
+    };
+
+    let (kind, timeout, guilty, suspect) = match *fault {
+        Fault::End(pid, _) => (Kind::RankExited, Duration::ZERO, rank(pid)?, vec![]),
+        Fault::Freeze(pid) => (Kind::RankFrozen, timeouts.silent, rank(pid)?, vec![]),
+        Fault::Hang(pid) => (Kind::RankStuck, timeouts.collective, rank(pid)?, vec![]),
+        Fault::PowerCut(machine) => {
+            place(machine).map(|_| (Kind::NodeLost, timeouts.silent, ranks_on(machine), vec![]))?
+        }
+        Fault::Cut(_, a, b) | Fault::CutOneWay(_, a, b) => {
+            let are_neighbours =
+                [1, ring.len().max(1) - 1].contains(&place(a)?.abs_diff(place(b)?));
+            (are_neighbours || job.spec.topology == Topology::Mesh).then_some(())?;
+            (Kind::LinkDown, timeouts.silent, [ranks_on(a), ranks_on(b)].concat(), vec![])
+        }
+        Fault::Isolate(_, machine) => {
+            place(machine).filter(|_| ring.len() > 1)?;
+            // Of two nodes, either may be the one that is cut off.
+            let all = (0..layout.len() as u32).map(Rank).filter(|_| ring.len() == 2);
+            (Kind::LinkDown, timeouts.silent, ranks_on(machine), all.collect())
+        }
+        _ => unreachable!("{fault:?} is not drawn"),
+    };
+    Some(Expected { kind, timeout, guilty, suspect })
+}
+
+impl Expected {
+    fn is_met_by(&self, incident: &Incident) -> bool {
+        let blamed: Vec<_> = incident.culprits.iter().filter_map(|culprit| culprit.rank).collect();
+        incident.kind == self.kind
+            && self.guilty.iter().all(|rank| blamed.contains(rank))
+            && blamed.iter().all(|rank| self.guilty.contains(rank) || self.suspect.contains(rank))
+    }
+}
+
+/// From the fault to its verdict. A leader that took over since then starts its timers afresh.
+fn delay(world: &World, struck: Duration, incident: &Incident) -> Duration {
+    let leader = world.leaders.last().expect("it has settled");
+    let detected = world.env.referee.detected.get(&(leader.term, incident.id));
+    detected.map_or(Duration::MAX, |at| at.saturating_sub(struck.max(leader.began)))
+}
+
+/// The only controller has died with its machine. Broken rings end, and whole ones go on.
+fn watch_nodes_cope(
+    world: &mut World,
+    jobs: &[Job],
+    expected: &[Option<Expected>],
+) -> Result<(), Violation> {
+    /// For a keep-alive to run out, a standby to have had its chance, and word to go round a ring.
+    const BEYOND_SILENT: Duration = ms(2000 + 5000 + 1500);
+    let ranks = |world: &World, run: RunId| {
+        world.living().filter(|(_, it)| it.is_rank() && it.slot.run == run).count()
+    };
+    let before: Vec<_> = jobs.iter().map(|job| ranks(world, job.run)).collect();
+    let silent = jobs.iter().map(|job| job.spec.timeouts.silent).max().unwrap_or_default();
+    world.run_for(silent + BEYOND_SILENT)?;
+
+    for ((job, expected), before) in jobs.iter().zip(expected).zip(before) {
+        let (left, due) = (ranks(world, job.run), if expected.is_some() { 0 } else { before });
+        if left != due {
+            let detail = format!("run {} has {left} ranks, and should have {due}", job.run);
+            return Err(Violation::of(Promise::RanksEndWithoutAController, detail));
+        }
+    }
+    Ok(())
+}
+
+/// Moving is no fault.
+fn drain(world: &mut World) -> Result<(), Violation> {
+    let machine = world.any_machine();
+    world.command(Command::Drain(world.machines[machine].name.clone()));
+    world.settle()?;
+    match world.faults().next() {
+        Some(incident) => Err(Violation::of(
+            Promise::RightBlameInTime,
+            format!("a drain led to {:?}", incident.evidence),
+        )),
+        None => Ok(()),
+    }
+}
