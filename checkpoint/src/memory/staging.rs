@@ -61,7 +61,10 @@ impl Staging {
             misfit => {
                 drop(misfit);
                 // Room to grow, so that a growing state moves only now and then.
-                self.allocate(slot, len.saturating_add(len / 4).max(MIN_BYTES))?
+                let buffer = self.allocate(slot, len.saturating_add(len / 4).max(MIN_BYTES))?;
+                // One call is cheaper than a fault for every page.
+                let _ = buffer.map.advise_range(Advice::PopulateWrite, 0, len);
+                buffer
             }
         };
         let filled = fill(&mut buffer.map[..len]);
@@ -112,7 +115,7 @@ impl Buffer {
         fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
         // SAFETY: only the holder of the lock writes to the file or changes its length, and the
         // lock is held for as long as the mapping lives.
-        let map = unsafe { MmapOptions::new().len(len).populate().map_mut(&file)? };
+        let map = unsafe { MmapOptions::new().len(len).map_mut(&file)? };
         Ok(Self { map, file: Some(file) })
     }
 }

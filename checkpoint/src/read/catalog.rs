@@ -31,9 +31,9 @@ impl Catalog {
             for (index, Piece { content, .. }) in shard.pieces.iter().enumerate() {
                 if !content.opaque {
                     let slice = &content.tensor;
-                    let assembled = tensors
-                        .entry(slice.name().to_owned())
-                        .or_insert_with(|| Assembled { whole: slice.whole(), parts: Vec::new() });
+                    let assembled = tensors.entry(slice.name().to_owned()).or_insert_with(|| {
+                        Assembled { whole: slice.whole(), parts: Vec::with_capacity(1) }
+                    });
                     assembled.add(slice, PieceAt { rank, index }, rank == reader)?;
                 }
             }

@@ -1,5 +1,6 @@
 //! One checkpoint as its reader sees it: whole tensors, however they were sliced when saved.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
@@ -137,13 +138,13 @@ impl Reader {
     }
 
     /// Everything in the checkpoint under a name of its own, each rank's opaque state included.
-    pub(crate) fn everything(&self) -> Vec<Assembled> {
+    pub(crate) fn everything(&self) -> Vec<Cow<'_, Assembled>> {
         let opaques = self.opaques().map(|(at, bytes)| {
             let name = format!("__opaque__.{}.{}", at.rank, bytes.name());
             let whole = Tensor::new(name, bytes.dtype(), bytes.shape());
             Assembled { parts: vec![(whole.region(), at)], whole }
         });
-        self.catalog.iter().cloned().chain(opaques).collect()
+        self.catalog.iter().map(Cow::Borrowed).chain(opaques.map(Cow::Owned)).collect()
     }
 
     /// Arranges for `into` to hold `target`. Parts that are one run of bytes on both sides are only

@@ -34,9 +34,11 @@ fn write(reader: &Reader, draft: &mut Draft, mut progress: impl FnMut(u64, u64))
     let tensors = all.iter().map(|assembled| assembled.whole.clone()).collect();
     let header = Header { metadata: reader.metadata().clone(), tensors };
     draft.restart(&header.encode()?).map_err(|error| draft.failure(error))?;
+    let (mut done, total) = (0, header.data_len());
+    drop(header);
 
-    let mut tiles = all.iter().flat_map(tiles).peekable();
-    let (mut buffer, mut done, total) = (vec![0; BATCH_BYTES], 0, header.data_len());
+    let mut tiles = all.iter().flat_map(|assembled| tiles(assembled)).peekable();
+    let mut buffer = vec![0; BATCH_BYTES];
     while tiles.peek().is_some() {
         let (mut free, mut wanted) = (&mut buffer[..], Vec::new());
         while let Some((assembled, tile)) = tiles.next_if(|(_, tile)| tile.len() <= free.len()) {

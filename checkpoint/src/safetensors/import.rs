@@ -25,6 +25,8 @@ impl Store {
         mut progress: impl FnMut(u64, u64),
     ) -> Result<Checkpoint> {
         let (objects, shown) = (&self.objects, path.display());
+        let swapped = objects.folder.as_ref().is_some_and(|folder| folder.is_file());
+        require!(!swapped, "{self} is a file, not a store; name the store first, then the file");
         let unreadable = |error| Error::Invalid(format!("cannot read {shown}: {error}"));
         let before = fs::metadata(path).map_err(unreadable)?;
         require!(before.is_file(), "{shown} is not a regular file; name one safetensors file");

@@ -44,6 +44,7 @@ pub fn compare(folder: &Path, rounds: u8) -> Result<()> {
         bench.raw()?;
         bench.ours()?;
         for action in ["save", "load", "async_save"] {
+            bench.warm_free_memory()?;
             bench.samples.add(action, peer.time(action)?);
         }
     }
@@ -59,6 +60,7 @@ impl Bench<'_> {
             black_box(&mut self.copy).copy_from_slice(&self.state);
             Ok(())
         })?;
+        self.warm_free_memory()?;
         self.samples.time("write", || {
             let mut file = File::create(&path)?;
             file.write_all(&self.state)?;
@@ -85,6 +87,7 @@ impl Bench<'_> {
             checkpoints.wait(PATIENCE)?;
         }
         scramble(&mut self.state, &mut self.seed);
+        self.warm_free_memory()?;
         let blocked = seconds(|| self.save(&mut checkpoints))?;
         let rest = seconds(|| Ok(checkpoints.wait(PATIENCE).map(drop)?))?;
         self.samples.add("blocked", blocked);
@@ -118,6 +121,12 @@ impl Bench<'_> {
             snapshot.tensor(tensor.clone(), bytes);
         }
         Ok(checkpoints.save(0, snapshot)?)
+    }
+
+    /// In a virtual machine, memory that has lain free costs several times as much to touch. This
+    /// gives every contender the same start, whatever the one before it happened to free.
+    fn warm_free_memory(&self) -> Result<()> {
+        Ok(tempfile::tempfile_in(self.folder)?.write_all(&self.state)?)
     }
 
     /// So that the next contender does not pay for this one's deletions.

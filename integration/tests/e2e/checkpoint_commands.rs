@@ -81,6 +81,7 @@ fn bad_input_exits_with_2_and_an_empty_store_with_1() {
     let cases = [
         ("import store cut.safetensors", 2, "cut short"),
         ("import store absent.safetensors", 2, "cannot read absent.safetensors"),
+        ("import cut.safetensors store", 2, "name the store first"),
         ("list store", 2, "there is no checkpoint folder"),
         ("verify ftp://127.0.0.1/store", 2, "s3://"),
         ("gc empty --keep 1", 2, "at least 2"),
