@@ -86,7 +86,7 @@ impl<'a> Client<'a> {
                 request.send().map_err(reqwest::Error::without_url).with_context(|| {
                     let host = url.origin().ascii_serialization();
                     format!(
-                        "cannot reach {host}; check the network, or name a folder with the model"
+                        "cannot reach {host} (to use only what is cached, set HF_HUB_OFFLINE=1)"
                     )
                 })?;
             let headers = response.headers();
