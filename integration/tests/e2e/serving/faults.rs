@@ -9,6 +9,7 @@ use ringkeeper_integration::json::Job;
 use ringkeeper_integration::llm::{MODEL, Server, Stream};
 use ringkeeper_integration::process::{freeze, kill, thaw};
 use ringkeeper_integration::wait_for;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde_json::json;
 
 use super::python;
@@ -123,6 +124,28 @@ fn a_one_second_freeze_is_jitter_and_restarts_nothing() {
     trial.streams[0].await_more(5);
     let job = trial.server.job();
     assert_eq!((job.epoch, job.pids(), lab.faults().len()), (trial.job.epoch, pids, 0));
+    trial.compare_with_an_undisturbed_run();
+}
+
+#[test]
+fn a_failing_store_stops_no_answer_and_is_used_again_once_it_works() {
+    let mut trial = Trial::start(1);
+    let (lab, stream) = (&trial.server.lab, &trial.streams[0]);
+    let saved_step = |job: &Job| job.checkpoint.as_ref().map(|newest| newest.step);
+    lab.await_job("a checkpoint", |job| saved_step(job).is_some());
+
+    // A file in the folder's place, swapped in at once so that no save makes the folder anew.
+    let (store, aside) = (lab.home().join("checkpoints"), lab.write("aside", ""));
+    let swap = || renameat_with(CWD, &store, CWD, &aside, RenameFlags::EXCHANGE).unwrap();
+    swap();
+    stream.await_more(2 * 64);
+    wait_for("a warning", || lab.logs().contains("earlier ones are intact").then_some(()));
+    let before = saved_step(&trial.server.job());
+    swap();
+    lab.await_job("a new checkpoint", |job| saved_step(job) > before);
+
+    trial.strike(KILL, 1, trial.job.pids()[1]);
+    trial.await_recovery(&[1]);
     trial.compare_with_an_undisturbed_run();
 }
 
