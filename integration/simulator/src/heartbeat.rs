@@ -76,13 +76,16 @@ impl Bench {
     /// Times every node's heartbeat, and then the tick.
     fn round(&mut self) -> (Duration, Duration) {
         self.now.steady += TICK;
-        let (reports, began) = (self.reports.clone(), Instant::now());
-        for report in reports {
-            self.cluster.step(self.now, Input::Node(report));
-        }
-        let heard = Instant::now();
+        let mut hearing = Duration::ZERO;
+for report in &self.reports {
+// Made just before it is taken, as one from the wire is.
+let (input, began) = (Input::Node(report.clone()), Instant::now());
+self.cluster.step(self.now, input);
+hearing += began.elapsed();
+}
+let began = Instant::now();
         let commit = self.cluster.step(self.now, Input::Tick);
-        let times = (heard - began, heard.elapsed());
+        let times = (hearing, began.elapsed());
         commit.into_iter().for_each(|commit| self.cluster.committed(commit));
         times
     }

@@ -190,7 +190,7 @@ impl World {
             }
             Event::Sample { machine } => {
                 env.after(TICK, Event::Sample { machine });
-                Machine::tick(machines, machine, env, leaders);
+                Machine::tick(machines, machine, env, leaders, store);
             }
             Event::Downlink { machine, message } => machines[machine].receive(env, message),
             Event::Land(stamp, commit) => store.take(env, stamp, &commit),

@@ -8,13 +8,13 @@ use ringkeeper_core::{NodeName, Part, PeerSigns, RunId, Slot};
 
 use super::machine::machine_of;
 use super::network::Envelope;
-use super::{Downlink, Leader, Machine, Process, Uplink};
+use super::{Downlink, Leader, Machine, Process, Store, Uplink};
 use crate::env::{Env, Event, News};
 use crate::{Plane, Sabotage, ms};
 
 /// A longer gap between samples was the daemon's own pause.
 const LONGEST_GAP: Duration = ms(250);
-const KEEP_ALIVE: Duration = ms(2000);
+const KEEP_ALIVE: Duration = ms(4000);
 const OFFERED_PORTS: usize = 8;
 
 pub(crate) struct Daemon {
@@ -87,23 +87,15 @@ impl Daemon {
         })
     }
 
-    /// A leader's death shows at once. A cut, a pause or a loss of power takes a keep-alive to show.
-    pub(super) fn tend_session(
-        &mut self,
-        env: &mut Env,
-        id: usize,
-        machines: &[Machine],
-        leaders: &[Leader],
-    ) {
-        let connects =
-            |host: usize| env.connects(Plane::Control, id, host) && machines[host].is_on(env.now);
-        let answers = |leader: &&Leader| {
-            connects(leader.machine) && machines[leader.machine].runs_controller(env.now)
-        };
+    /// It goes through its own machine's controller, which hangs up when it learns of a new term.
+    /// A leader's death shows at once, but a cut or a loss of power only to a keep-alive.
+    pub(super) fn tend_session(&mut self, env: &mut Env, id: usize, machines: &[Machine], leaders: &[Leader], store: &Store) {
+        let connects = |host: usize| env.connects(Plane::Control, id, host) && machines[host].is_on(env.now);
+        let has_relay = machines[id].runs_controller(env.now);
+        let is_deposed = |term| term < store.fence.term && store.serves(env, id);
         let Some(session) = &mut self.session else {
-            // Its own machine's controller is the one that says who leads.
             let own = leaders.iter().find(|leader| leader.machine == id);
-            let leader = own.or(leaders.last()).filter(answers);
+            let leader = own.or(leaders.last()).filter(|leader| has_relay && connects(leader.machine) && !is_deposed(leader.term));
             self.session = leader.map(|leader| Session {
                 id: env.next_number(),
                 term: leader.term,
@@ -113,20 +105,17 @@ impl Daemon {
             });
             return;
         };
-        let leader = leaders.iter().find(|leader| leader.term == session.term);
-        if leader.filter(answers).is_some() {
+        let is_over = if connects(session.leader) {
             session.last_contact = env.now;
-        } else if (leader.is_none() && connects(session.leader))
-            || env.now - session.last_contact >= KEEP_ALIVE
-        {
+            !leaders.iter().any(|leader| leader.term == session.term)
+        } else {
+            env.now - session.last_contact >= KEEP_ALIVE
+        };
+        if is_over || env.now < machines[id].ails.no_controller || (has_relay && is_deposed(session.term)) {
             env.note(format_args!("n{id} loses its controller"));
-            self.hang_up();
+            self.session = None;
+            self.alone_for.get_or_insert_default();
         }
-    }
-
-    fn hang_up(&mut self) {
-        self.session = None;
-        self.alone_for.get_or_insert_default();
     }
 
     pub(super) fn sample(&mut self, env: &mut Env, machine: &mut Machine) {
@@ -243,7 +232,8 @@ impl Daemon {
         }
 
         let Some(Session { id, term, leader, .. }) = self.session else { return };
-        if !env.carries(Plane::Control, machine.id, leader) || env.dice.percent(env.weather.lost) {
+        let has_way = machine.runs_controller(env.now) && env.carries(Plane::Control, machine.id, leader);
+if !has_way || env.dice.percent(env.weather.lost) {
             return;
         }
         let envelope =
@@ -266,6 +256,7 @@ impl Daemon {
         Report {
             name: machine.name.clone(),
             machine: machine.name.0.clone(),
+host: machine.name.0.clone(),
             incarnation: self.incarnation,
             free_ports: self.free_ports.clone(),
             gpus: ["0", "1", "2", "3"][..machine.shape.gpus]

@@ -8,7 +8,7 @@ use ringkeeper_core::NodeName;
 use super::daemon::Daemon;
 use super::network::Briefing;
 use super::vitals::Vitals;
-use super::{Downlink, Leader, Process};
+use super::{Downlink, Leader, Process, Store};
 use crate::env::{Env, Event};
 use crate::{NodeShape, Plane, ms};
 
@@ -73,10 +73,10 @@ impl Machine {
         self.terminal += 1;
     }
 
-    pub fn tick(machines: &mut [Self], id: usize, env: &mut Env, leaders: &[Leader]) {
+    pub fn tick(machines: &mut [Self], id: usize, env: &mut Env, leaders: &[Leader], store: &Store) {
         machines[id].start_daemon(env);
         let Some(mut daemon) = machines[id].waking_daemon(env) else { return };
-        daemon.tend_session(env, id, machines, leaders);
+        daemon.tend_session(env, id, machines, leaders, store);
         daemon.sample(env, &mut machines[id]);
         daemon.hail(env, id, machines);
         daemon.act(env, &mut machines[id]);
@@ -94,7 +94,7 @@ impl Machine {
         }
         let is_lost = !env.carries(Plane::Control, message.envelope.from, self.id)
             || env.dice.percent(env.weather.lost);
-        if is_lost || env.now < self.ails.paused_daemon {
+        if is_lost || !self.runs_controller(env.now) || env.now < self.ails.paused_daemon {
             return env.after(RETRANSMIT_AFTER, Event::Downlink { machine: self.id, message });
         }
         self.with_daemon(env, |daemon, env, machine| daemon.obey(env, machine, message));
@@ -110,9 +110,8 @@ impl Machine {
 
     /// Lets the doomed die, and hands over the daemon if it is there to see that.
     fn waking_daemon(&mut self, env: &mut Env) -> Option<Daemon> {
-        if env.now >= self.ails.wedged {
-            self.processes.iter_mut().for_each(|process| process.meet_doom(env, &self.name));
-        }
+        let is_wedged = env.now < self.ails.wedged;
+for process in self.processes.iter_mut().filter(|it| !(is_wedged && it.is_dismissed)) { process.meet_doom(env, &self.name); }
         self.daemon.take_if(|_| env.now >= self.ails.paused_daemon)
     }
 

@@ -144,7 +144,7 @@ fn watch_nodes_cope(
     expected: &[Option<Expected>],
 ) -> Result<(), Violation> {
     /// For a keep-alive to run out, a standby to have had its chance, and word to go round a ring.
-    const BEYOND_SILENT: Duration = ms(2000 + 5000 + 1500);
+    const BEYOND_SILENT: Duration = ms(4000 + 5000 + 1500);
     let ranks = |world: &World, run: RunId| {
         world.living().filter(|(_, it)| it.is_rank() && it.slot.run == run).count()
     };
