@@ -77,13 +77,13 @@ impl Bench {
     fn round(&mut self) -> (Duration, Duration) {
         self.now.steady += TICK;
         let mut hearing = Duration::ZERO;
-for report in &self.reports {
-// Made just before it is taken, as one from the wire is.
-let (input, began) = (Input::Node(report.clone()), Instant::now());
-self.cluster.step(self.now, input);
-hearing += began.elapsed();
-}
-let began = Instant::now();
+        for report in &self.reports {
+            // Made just before it is taken, as one from the wire is.
+            let (input, began) = (Input::Node(report.clone()), Instant::now());
+            self.cluster.step(self.now, input);
+            hearing += began.elapsed();
+        }
+        let began = Instant::now();
         let commit = self.cluster.step(self.now, Input::Tick);
         let times = (hearing, began.elapsed());
         commit.into_iter().for_each(|commit| self.cluster.committed(commit));

@@ -17,6 +17,8 @@ pub(crate) const TOGETHER: Duration = Duration::from_millis(250);
 #[derive(Debug, Default)]
 pub(crate) struct Nodes {
     heard: BTreeMap<NodeName, Heard>,
+    /// When daemons that have since been replaced last heard each node.
+    hearsay: BTreeMap<NodeName, Duration>,
     pub members: Members,
 }
 
@@ -24,6 +26,14 @@ pub(crate) struct Nodes {
 struct Heard {
     report: Report,
     at: Duration,
+}
+
+impl Heard {
+    /// When its probes last heard `node`, by our clock.
+    fn last_heard(&self, node: &NodeName) -> Option<Duration> {
+        let peer = self.report.peers.get(node).filter(|peer| peer.was_heard)?;
+        Some(self.at.saturating_sub(peer.silence))
+    }
 }
 
 /// A way on the ring's network that carries nothing, between two nodes that live.
@@ -43,21 +53,33 @@ pub(crate) fn pair(a: &NodeName, b: &NodeName) -> Pair {
 
 impl Nodes {
     pub fn new(members: Members) -> Self {
-        Self { heard: BTreeMap::new(), members }
+        Self { members, ..Self::default() }
     }
 
     /// Takes a report, and says whether it holds news that should not wait for the next tick.
     pub fn hear(&mut self, now: Duration, report: Report) -> bool {
-        let is_news = self.report(&report.name).is_none_or(|last| differ(last, &report));
+        let Some(last) = self.heard.get_mut(&report.name) else {
+            self.members.enrol(&report);
+            self.heard.insert(report.name.clone(), Heard { report, at: now });
+            return true;
+        };
+        let is_news = differ(&last.report, &report);
         if is_news {
             self.members.enrol(&report);
         }
-        self.heard.insert(report.name.clone(), Heard { report, at: now });
+        if last.report.incarnation != report.incarnation {
+            for peer in last.report.peers.keys() {
+                let at = self.hearsay.entry(peer.clone()).or_default();
+                *at = last.last_heard(peer).unwrap_or_default().max(*at);
+            }
+        }
+        *last = Heard { report, at: now };
         is_news
     }
 
     pub fn forget(&mut self, node: &NodeName) {
         self.heard.remove(node);
+        self.hearsay.remove(node);
         self.members.remove(node);
     }
 
@@ -72,6 +94,14 @@ impl Nodes {
     /// The clock starts with the controller, so a new one gives every node its full time.
     pub fn silence(&self, now: Duration, node: &NodeName) -> Duration {
         now - self.heard.get(node).map_or(Duration::ZERO, |heard| heard.at)
+    }
+
+    /// Since the controller or any node last heard it. A witness that has fallen silent itself
+    /// takes nothing back.
+    pub fn silence_to_all(&self, now: Duration, node: &NodeName) -> Duration {
+        let witnessed = self.heard.values().filter_map(|witness| witness.last_heard(node));
+        let moments = witnessed.chain(self.hearsay.get(node).copied());
+        moments.map(|at| now - at).fold(self.silence(now, node), Duration::min)
     }
 
     pub fn is_fresh(&self, now: Duration, node: &NodeName) -> bool {

@@ -89,13 +89,23 @@ impl Daemon {
 
     /// It goes through its own machine's controller, which hangs up when it learns of a new term.
     /// A leader's death shows at once, but a cut or a loss of power only to a keep-alive.
-    pub(super) fn tend_session(&mut self, env: &mut Env, id: usize, machines: &[Machine], leaders: &[Leader], store: &Store) {
-        let connects = |host: usize| env.connects(Plane::Control, id, host) && machines[host].is_on(env.now);
+    pub(super) fn tend_session(
+        &mut self,
+        env: &mut Env,
+        id: usize,
+        machines: &[Machine],
+        leaders: &[Leader],
+        store: &Store,
+    ) {
+        let connects =
+            |host: usize| env.connects(Plane::Control, id, host) && machines[host].is_on(env.now);
         let has_relay = machines[id].runs_controller(env.now);
         let is_deposed = |term| term < store.fence.term && store.serves(env, id);
         let Some(session) = &mut self.session else {
             let own = leaders.iter().find(|leader| leader.machine == id);
-            let leader = own.or(leaders.last()).filter(|leader| has_relay && connects(leader.machine) && !is_deposed(leader.term));
+            let leader = own
+                .or(leaders.last())
+                .filter(|leader| has_relay && connects(leader.machine) && !is_deposed(leader.term));
             self.session = leader.map(|leader| Session {
                 id: env.next_number(),
                 term: leader.term,
@@ -111,7 +121,10 @@ impl Daemon {
         } else {
             env.now - session.last_contact >= KEEP_ALIVE
         };
-        if is_over || env.now < machines[id].ails.no_controller || (has_relay && is_deposed(session.term)) {
+        if is_over
+            || env.now < machines[id].ails.no_controller
+            || (has_relay && is_deposed(session.term))
+        {
             env.note(format_args!("n{id} loses its controller"));
             self.session = None;
             self.alone_for.get_or_insert_default();
@@ -232,8 +245,9 @@ impl Daemon {
         }
 
         let Some(Session { id, term, leader, .. }) = self.session else { return };
-        let has_way = machine.runs_controller(env.now) && env.carries(Plane::Control, machine.id, leader);
-if !has_way || env.dice.percent(env.weather.lost) {
+        let has_way =
+            machine.runs_controller(env.now) && env.carries(Plane::Control, machine.id, leader);
+        if !has_way || env.dice.percent(env.weather.lost) {
             return;
         }
         let envelope =
@@ -256,7 +270,7 @@ if !has_way || env.dice.percent(env.weather.lost) {
         Report {
             name: machine.name.clone(),
             machine: machine.name.0.clone(),
-host: machine.name.0.clone(),
+            host: machine.name.0.clone(),
             incarnation: self.incarnation,
             free_ports: self.free_ports.clone(),
             gpus: ["0", "1", "2", "3"][..machine.shape.gpus]

@@ -73,7 +73,13 @@ impl Machine {
         self.terminal += 1;
     }
 
-    pub fn tick(machines: &mut [Self], id: usize, env: &mut Env, leaders: &[Leader], store: &Store) {
+    pub fn tick(
+        machines: &mut [Self],
+        id: usize,
+        env: &mut Env,
+        leaders: &[Leader],
+        store: &Store,
+    ) {
         machines[id].start_daemon(env);
         let Some(mut daemon) = machines[id].waking_daemon(env) else { return };
         daemon.tend_session(env, id, machines, leaders, store);
@@ -111,7 +117,9 @@ impl Machine {
     /// Lets the doomed die, and hands over the daemon if it is there to see that.
     fn waking_daemon(&mut self, env: &mut Env) -> Option<Daemon> {
         let is_wedged = env.now < self.ails.wedged;
-for process in self.processes.iter_mut().filter(|it| !(is_wedged && it.is_dismissed)) { process.meet_doom(env, &self.name); }
+        for process in self.processes.iter_mut().filter(|it| !(is_wedged && it.is_dismissed)) {
+            process.meet_doom(env, &self.name);
+        }
         self.daemon.take_if(|_| env.now >= self.ails.paused_daemon)
     }
 

@@ -114,6 +114,10 @@ impl Store {
             self.ledger.last_incident = self.ledger.last_incident.max(*id);
             self.incidents.insert(*id, incident.clone());
         }
+        for member in commit.members.iter().filter(|member| member.quarantine.is_some()) {
+            env.note(format_args!("stored {} in quarantine", member.name));
+            env.referee.count("node quarantined");
+        }
         self.ledger.jobs.retain(|run, _| !commit.forgotten.contains(run));
         self.ledger.members.extend(commit.members.iter().map(|it| (it.name.clone(), it.clone())));
         self.ledger.members.retain(|name, _| !commit.departed.contains(name));

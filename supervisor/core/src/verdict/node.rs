@@ -13,7 +13,8 @@ pub(super) fn lost(scene: &Scene) -> Option<Verdict> {
     let timeout = scene.job.spec.timeouts.silent;
     let unheard =
         scene.job.nodes().filter(|node| scene.nodes.silence(scene.now, node) + TOGETHER >= timeout);
-    let lost: Vec<_> = unheard.map(|node| (node, silence_to_all(scene, node))).collect();
+    let lost: Vec<_> =
+        unheard.map(|node| (node, scene.nodes.silence_to_all(scene.now, node))).collect();
     let longest = lost.iter().map(|(_, silence)| *silence).max()?;
     if longest < timeout || is_moving(scene, timeout - AFTERGLOW) {
         return None;
@@ -80,12 +81,6 @@ pub(super) fn abandoned(scene: &Scene) -> Option<Verdict> {
         }
     }
     Some(verdict)
-}
-
-/// Since the controller or any witness last heard it.
-fn silence_to_all(scene: &Scene, node: &NodeName) -> Duration {
-    let witnessed = scene.nodes.witnesses(scene.now, node).into_iter().filter_map(|(_, age)| age);
-    witnessed.fold(scene.nodes.silence(scene.now, node), Duration::min)
 }
 
 /// Whether every rank that counts its collectives has finished one within `age`.
