@@ -10,6 +10,9 @@ use crate::env::{Env, Event, News};
 use crate::model::{Ails, Leader, Machine, Process, Store, move_rings};
 use crate::{Sabotage, Shape, TICK, Weather, ms};
 
+/// Covers the longest back-off, a start that times out, and a move after that.
+const PATIENCE: Duration = Duration::from_secs(90);
+
 pub struct World {
     pub(crate) env: Env,
     pub(crate) machines: Vec<Machine>,
@@ -69,8 +72,6 @@ impl World {
         steady: Duration,
         mut lacks: impl FnMut(&mut Self) -> Option<String>,
     ) -> Result<(), Violation> {
-        /// Covers the longest back-off, a start that times out, and a move after that.
-        const PATIENCE: Duration = Duration::from_secs(90);
         let (began, mut content_since) = (self.env.now, self.env.now);
         loop {
             match lacks(self) {
@@ -83,6 +84,19 @@ impl World {
             }
             self.run_for(2 * TICK)?;
         }
+    }
+
+    /// Submits the jobs, and stops just after so many more commits have landed.
+    pub fn run_until_stored(&mut self, commits: usize) -> Result<(), Violation> {
+        let (deadline, goal) = (self.env.now + PATIENCE, self.store.commits + commits);
+        while self.store.commits < goal {
+            if self.env.now >= deadline {
+                return Err(Violation::of(Promise::Progress, "the commits have ceased"));
+            }
+            self.submit_missing_jobs();
+            self.run_for(ms(1))?;
+        }
+        Ok(())
     }
 
     /// Submits the jobs that the store has not heard of, and waits until all is as it should be.

@@ -141,6 +141,9 @@ impl Cluster {
             Input::Command(command) => self.obey(command),
         }
         for run in self.draft.keys().copied().collect::<Vec<_>>() {
+            if self.awaits_store(&self.draft[&run]) {
+                self.turn(run, |turn| turn.restart_timers());
+            }
             if self.has_been_ordered(&self.draft[&run]) {
                 self.turn(run, |turn| turn.take());
             }
@@ -249,6 +252,17 @@ impl Cluster {
             .map(|job| (job.epoch, is_vacating(job)))
             .unwrap_or_default();
         epoch == draft.epoch && (was_vacating || !is_vacating(draft))
+    }
+
+    /// Whether its ranks wait for orders that wait for the store, which is no fault of theirs.
+    fn awaits_store(&self, draft: &Job) -> bool {
+        let has_been_sent = |stored: &Job| {
+            (stored.epoch, &stored.phase, &stored.plan) == (draft.epoch, &draft.phase, &draft.plan)
+        };
+        !matches!(
+            draft.phase,
+            Phase::Waiting(_) | Phase::Running | Phase::Ending(_) | Phase::Ended(_)
+        ) && !self.stored.get(&draft.run).is_some_and(has_been_sent)
     }
 
     fn turn(&mut self, run: RunId, act: impl FnOnce(&mut Turn)) {

@@ -31,6 +31,7 @@ pub(crate) struct Store {
     pub incidents: BTreeMap<u64, Incident>,
     pub down_until: Duration,
     pub fence: Stamp,
+    pub commits: usize,
     /// The last serial taken in each term.
     taken: BTreeMap<u64, u64>,
     /// The machine that won the last election, and when its lease runs out.
@@ -45,6 +46,7 @@ impl Store {
             incidents: BTreeMap::new(),
             down_until: Duration::ZERO,
             fence: Stamp::default(),
+            commits: 0,
             taken: BTreeMap::new(),
             lease: (0, Duration::ZERO),
         }
@@ -93,6 +95,7 @@ impl Store {
                 .note(format_args!("the store refuses a late commit of term {}", stamp.term));
         }
         self.fence = self.fence.max(stamp);
+        self.commits += 1;
         self.taken.insert(stamp.term, stamp.serial);
         for job in &commit.jobs {
             let layout = env.referee.see_stored(stamp, job);

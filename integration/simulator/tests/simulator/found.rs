@@ -27,3 +27,18 @@ fn what_a_witness_has_said_still_counts_while_its_daemon_restarts() -> Outcome {
     world.run_for(ms(5000))?;
     world.heal()
 }
+
+#[test]
+fn a_start_does_not_time_out_while_its_orders_wait_for_the_store() -> Outcome {
+    // The store goes down before each of a start's commits in turn.
+    for commits in 1..=4 {
+        let mut world = world(1, "prepare = ['fetch']\ntimeouts.startup = '5s'\nserve = {}");
+        world.inflict(Fault::CrashDaemon(0), ms(500));
+        world.run_until_stored(commits)?;
+        world.inflict(Fault::StoreOutage, ms(10_000));
+        world.run_for(ms(10_000))?;
+        world.heal()?;
+        assert_eq!(world.faults().count(), 0, "{}", world.trace().join("\n"));
+    }
+    Ok(())
+}

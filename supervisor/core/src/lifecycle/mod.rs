@@ -92,6 +92,11 @@ impl Turn<'_> {
         }
     }
 
+    pub fn restart_timers(&mut self) {
+        self.watch.phase_began = self.now.steady;
+        self.watch.timers_began = self.now.steady;
+    }
+
     fn scene(&self) -> Scene<'_> {
         self.watch.scene(self.job, self.nodes, self.now.steady)
     }
@@ -99,8 +104,7 @@ impl Turn<'_> {
     fn enter(&mut self, phase: Phase) {
         self.job.checkpoint = self.scene().newest_checkpoint();
         self.job.phase = phase;
-        self.watch.phase_began = self.now.steady;
-        self.watch.timers_began = self.now.steady;
+        self.restart_timers();
     }
 
     fn in_phase(&self) -> Duration {
