@@ -42,3 +42,29 @@ fn a_start_does_not_time_out_while_its_orders_wait_for_the_store() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn a_prepare_that_was_ended_by_a_stop_that_never_landed_runs_again() -> Outcome {
+    let mut world = world(1, "prepare = ['fetch']");
+    world.inflict(Fault::CrashDaemon(0), ms(500));
+    world.run_until_stored(2)?;
+    world.inflict(Fault::StoreOutage, ms(1000));
+    world.run_for(ms(20))?;
+    world.command(Command::Stop { run: RUN, reason: String::new() });
+    world.run_for(ms(200))?;
+    assert!(world.trace().iter().any(|line| line.contains("SIGTERM")), "{:#?}", world.trace());
+
+    world.inflict(Fault::CrashController(0), ms(1000));
+    world.heal()
+}
+
+#[test]
+fn a_prepare_that_never_got_its_order_does_not_fail_the_job() -> Outcome {
+    let mut world = world(2, "nodes = 2\nprepare = ['fetch']\ntimeouts.startup = '5s'");
+    world.run_for(ms(1000))?;
+    world.inflict(Fault::CutOneWay(Plane::Control, 0, 1), FOR_GOOD);
+    world.run_until_stored(1)?;
+    world.run_for(ms(6000))?;
+    assert_eq!(world.faults().count(), 1, "{:#?}", world.trace());
+    world.heal()
+}

@@ -176,7 +176,12 @@ impl Turn<'_> {
         let is_done = |node: &&_| self.nodes.process(node, slot).is_some_and(succeeded);
         let done: Vec<_> = self.job.unprepared().filter(is_done).cloned().collect();
         self.job.prepared.extend(done);
-        if self.first_phase() == Phase::Launching {
+        // A controller that died before it could store its reason may have ended one.
+        let was_ended = |node| self.nodes.process(node, slot).is_some_and(|it| !it.is_alive());
+        if self.job.hold.is_none() && self.job.unprepared().any(was_ended) {
+            let is_cooperative = self.job.cooperative;
+            self.replan(|_| is_cooperative, Duration::ZERO);
+        } else if self.first_phase() == Phase::Launching {
             self.enter(Phase::Launching);
         }
     }

@@ -45,8 +45,10 @@ pub(super) fn timed_out(scene: &Scene) -> Option<Verdict> {
             for node in scene.job.unprepared() {
                 let culprit = scene.nodes.culprit(node, None, None);
                 verdict.blame(culprit, format_args!("did not finish `prepare` {within}"));
+                // One whose order was held up says nothing of the next try.
+                let prepare = scene.nodes.process(node, scene.job.prepare_slot());
+                verdict.recurs |= prepare.is_some_and(|it| it.age >= scene.watched / 2);
             }
-            verdict.recurs = true;
         }
         Phase::Launching => {
             // Those who have offered only wait for those who have not.
