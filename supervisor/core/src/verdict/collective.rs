@@ -1,6 +1,6 @@
 //! `rank-stuck` and `job-stalled`, from the counters that ranks publish.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Scene, Seen, Verdict, name_ranks};
@@ -32,7 +32,9 @@ pub(super) fn communicators<'a>(scene: &Scene<'a>) -> impl Iterator<Item = Membe
 pub(crate) fn laggards<'a>(scene: &Scene<'a>) -> Vec<Laggard<'a>> {
     let mut laggards = Vec::new();
     for members in communicators(scene) {
-        for (seen, behind) in &members {
+        let front =
+            members.iter().filter(|(_, at)| at.is_waiting()).map(|(_, at)| at.entered).max();
+        for (seen, behind) in members.iter().filter(|(_, at)| Some(at.entered) < front) {
             let ahead =
                 || members.iter().filter(|(_, at)| at.is_waiting() && at.entered > behind.entered);
             // A rank that itself waits in a collective, on any communicator, is no first cause.
@@ -103,12 +105,11 @@ fn deadlocked(scene: &Scene) -> Option<Verdict> {
     let members: Members = communicators(scene).flatten().collect();
     let still = members.iter().map(|(_, at)| at.age).min()?.min(scene.watched);
     let waiting = || members.iter().filter(|(_, at)| at.is_waiting());
-    let is_at_work = |seen: Seen| {
-        !waiting().any(|(waiter, _)| waiter.rank == seen.rank) && is_working(scene, seen.process)
-    };
+    let waiters: BTreeSet<_> = waiting().map(|(seen, _)| seen.rank).collect();
+    let is_at_work = |seen: Seen| !waiters.contains(&seen.rank) && is_working(scene, seen.process);
     let limit = if scene.fresh().any(is_at_work) { timeouts.busy } else { timeouts.collective };
     // Whoever has a laggard to show is judged by that, when its time is up.
-    if still < limit || waiting().next().is_none() || !laggards(scene).is_empty() {
+    if still < limit || waiters.is_empty() || !laggards(scene).is_empty() {
         return None;
     }
     let mut verdict = Verdict::new(Kind::JobStalled, still);
