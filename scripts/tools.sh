@@ -32,6 +32,9 @@ need_test_tools() {
   need_python_packages
   need_from_conda_forge minio minio-server
   need_etcd
+  need_sshd
+  has systemd-analyze || apt_install systemd
+  has openssl || apt_install openssl
 }
 
 # Unpacked and not installed, as the package would start a system service.
@@ -41,6 +44,16 @@ need_etcd() {
   apt_update etcd-server
   mkdir -p "$tools/etcd"
   (cd "$tools/etcd" && apt-get download -qq etcd-server && dpkg -x etcd-server_*.deb . && rm ./*.deb)
+}
+
+# Unpacked for the same reason. Its libraries come with the client, but for those named here.
+need_sshd() {
+  export PATH=$PATH:/usr/sbin:$tools/sshd/usr/sbin
+  has ssh || apt_install openssh-client
+  has sshd && return
+  apt_install libwrap0
+  mkdir -p "$tools/sshd"
+  (cd "$tools/sshd" && apt-get download -qq openssh-server && dpkg -x openssh-server_*.deb . && rm ./*.deb)
 }
 
 need_python_packages() {

@@ -129,7 +129,7 @@ async fn run_node(home: Home, name: Option<String>, is_service: bool) -> Result<
         program: program().into(),
         controller: local::channel(&home.controller_socket()),
         revive_controller: Box::new(move || {
-            if !is_service {
+            if !is_service && index == 0 {
                 warn_unless(start_controller(&home));
             }
         }),

@@ -8,6 +8,7 @@ mod failure;
 mod job_file;
 mod machine;
 mod print;
+mod remote_logs;
 mod up;
 
 use std::process::ExitCode;
@@ -16,7 +17,7 @@ use clap::{Parser, Subcommand};
 use ringkeeper_host::Home;
 
 use crate::commands::{
-    check, down, drain, hold, incidents, init, invite, join, leave, logs, status,
+    check, down, drain, hold, incidents, init, invite, join, leave, logs, service, status,
 };
 use crate::failure::Failure;
 
@@ -55,6 +56,8 @@ enum Command {
     Join(join::Args),
     /// Take this machine out of its cluster
     Leave(leave::Args),
+    /// Start this machine's daemons at boot
+    Service(service::Args),
     /// Validate job files without running them
     Check(check::Args),
     /// Write a commented supervisor.toml
@@ -85,6 +88,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Invite(args) => block_on(invite::run(&home()?, args)),
         Command::Join(args) => block_on(join::run(&home()?, args)),
         Command::Leave(args) => block_on(leave::run(&home()?, args)),
+        Command::Service(args) => block_on(service::run(&home()?, args)),
         Command::Check(args) => check::run(&home()?, args),
         Command::Init(args) => init::run(args),
         Command::Checkpoint(args) => checkpoint::run(args),

@@ -176,9 +176,6 @@ impl Driver {
         for job in &commit.jobs {
             tracing::info!(run = %job.run, epoch = %job.epoch, phase = ?job.phase, "committed");
         }
-        for run in &commit.forgotten {
-            let _ = std::fs::remove_dir_all(self.config.home.run_logs(run.0));
-        }
         let incidents = commit.incidents.clone();
         self.cluster.committed(commit);
         self.subscribers.send_orders(&self.cluster);

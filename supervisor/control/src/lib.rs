@@ -80,6 +80,9 @@ pub async fn run(
 ) -> Result<(), Error> {
     let switchboard = Switchboard::new(&config);
     tokio::spawn(switchboard.clone().serve(local::incoming(&config.home.controller_socket())?));
+    if config.membership.is_some() {
+        tokio::spawn(machines::librarian::serve(config.clone()));
+    }
     let upkeep = async {
         tokio::select! {
             () = terminated => {}

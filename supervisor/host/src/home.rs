@@ -5,6 +5,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+/// As many ended runs as the record keeps.
+const LOGGED_RUNS: usize = 500;
+
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);
 
@@ -77,6 +80,16 @@ impl Home {
     /// The runs that have logs here, in no order.
     pub fn logged_runs(&self) -> Vec<u64> {
         runs_in(&self.0.join("logs")).collect()
+    }
+
+    /// Removes the logs of all but the newest runs and those that are `live`.
+    pub fn prune_run_logs(&self, live: &[u64]) {
+        let mut ended = self.logged_runs();
+        ended.retain(|run| !live.contains(run));
+        ended.sort_unstable();
+        for run in ended.into_iter().rev().skip(LOGGED_RUNS) {
+            let _ = fs::remove_dir_all(self.run_logs(run));
+        }
     }
 
     /// Every store numbers its runs from 1. So on a move to another, the logs of the old one are

@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fmt, mem};
 
 /// A log that outgrows this becomes `NAME.old`, in place of the one before.
@@ -30,7 +30,7 @@ impl Line {
         Self { time, is_stderr, is_transient, text }
     }
 
-    fn parse(line: &str) -> Option<Self> {
+    pub fn parse(line: &str) -> Option<Self> {
         let (time, rest) = line.split_once(' ')?;
         let (tag, text) = rest.split_once(' ')?;
         let (is_stderr, is_transient) = (matches!(tag, "e" | "E"), matches!(tag, "O" | "E"));
@@ -83,29 +83,69 @@ impl Write for Writer {
     }
 }
 
+/// A place between two lines of a log. It holds when the log is rotated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    pub file: u64,
+    pub offset: u64,
+}
+
+impl Position {
+    fn start_of(file: &File) -> Self {
+        // An inode's number is soon used again, so its time of birth goes in too.
+        let name = |found: fs::Metadata| {
+            let born = found.created().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok());
+            found.ino() ^ born.map_or(0, |born| born.as_nanos() as u64)
+        };
+        Self { file: file.metadata().map_or(0, name), offset: 0 }
+    }
+}
+
+/// How far each log of a run has been read, by who wrote it.
+pub type Bookmark = BTreeMap<String, Position>;
+
 /// Reads a log from its oldest line. Having run out, it yields again once more has been written.
 #[derive(Debug)]
 pub struct Reader {
     path: PathBuf,
     file: Option<BufReader<File>>,
+    /// After the last whole line.
+    position: Position,
     partial: Vec<u8>,
 }
 
 impl Reader {
     pub fn new(path: PathBuf) -> Self {
-        let file = File::open(old(&path)).ok().map(BufReader::new);
-        Self { path, file, partial: Vec::new() }
+        let file = File::open(old(&path)).ok();
+        let position = file.as_ref().map(Position::start_of).unwrap_or_default();
+        Self { path, file: file.map(BufReader::new), position, partial: Vec::new() }
+    }
+
+    /// From the oldest line, if that place has been rotated away.
+    fn resume(path: PathBuf, position: Position) -> Self {
+        // In this order, a rotation between the two cannot hide the file.
+        let found = [path.clone(), old(&path)].into_iter().find_map(|path| {
+            let mut file = File::open(path).ok()?;
+            file.seek(SeekFrom::Start(position.offset)).ok()?;
+            (Position::start_of(&file).file == position.file).then_some(file)
+        });
+        match found {
+            Some(file) => {
+                Self { path, file: Some(BufReader::new(file)), position, partial: Vec::new() }
+            }
+            None => Self::new(path),
+        }
     }
 
     fn read_line(&mut self) -> Option<Vec<u8>> {
         self.file.as_mut()?.read_until(b'\n', &mut self.partial).ok()?;
-        self.partial.pop_if(|last| *last == b'\n').map(|_| mem::take(&mut self.partial))
+        self.partial.pop_if(|last| *last == b'\n')?;
+        self.position.offset += self.partial.len() as u64 + 1;
+        Some(mem::take(&mut self.partial))
     }
 
     fn successor(&self) -> Option<File> {
-        let inode = |file: &File| file.metadata().ok().map(|found| found.ino());
-        let present = self.file.as_ref().and_then(|file| inode(file.get_ref()));
-        File::open(&self.path).ok().filter(|file| inode(file) != present)
+        File::open(&self.path).ok().filter(|it| Position::start_of(it).file != self.position.file)
     }
 }
 
@@ -123,6 +163,7 @@ impl Iterator for Reader {
             let successor = self.successor()?;
             // Lines may have been added between our last read and the rotation.
             if self.file.as_mut().is_none_or(|file| file.fill_buf().is_ok_and(<[u8]>::is_empty)) {
+                self.position = Position::start_of(&successor);
                 self.file = Some(BufReader::new(successor));
                 self.partial.clear();
             }
@@ -137,19 +178,38 @@ pub struct RunReader {
     folder: PathBuf,
     /// Each log, with a line read ahead.
     logs: BTreeMap<String, (Reader, Option<Line>)>,
+    bookmark: Bookmark,
 }
 
 impl RunReader {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, logs: BTreeMap::new() }
+        Self::resume(folder, Bookmark::new())
+    }
+
+    pub fn resume(folder: PathBuf, bookmark: Bookmark) -> Self {
+        Self { folder, logs: BTreeMap::new(), bookmark }
+    }
+
+    /// Yields only what is written from now on.
+    pub fn from_end(folder: PathBuf) -> Self {
+        let end = |(source, path)| {
+            let file = File::open(path).ok()?;
+            let offset = file.metadata().ok()?.len();
+            Some((source, Position { offset, ..Position::start_of(&file) }))
+        };
+        let bookmark = logs_in(&folder).filter_map(end).collect();
+        Self::resume(folder, bookmark)
+    }
+
+    /// After the last line that was yielded.
+    pub fn bookmark(self) -> Bookmark {
+        self.bookmark
     }
 
     fn look_again(&mut self) {
-        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-            if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".log") {
-                let source = name.replacen('-', " ", 1);
-                self.logs.entry(source).or_insert_with(|| (Reader::new(entry.path()), None));
-            }
+        for (source, path) in logs_in(&self.folder) {
+            let position = *self.bookmark.entry(source.clone()).or_default();
+            self.logs.entry(source).or_insert_with(|| (Reader::resume(path, position), None));
         }
         self.logs.values_mut().for_each(|(reader, ahead)| *ahead = reader.next());
     }
@@ -165,8 +225,19 @@ impl Iterator for RunReader {
         let waiting = self.logs.iter_mut().filter(|(_, (_, ahead))| ahead.is_some());
         let time = |ahead: &Option<Line>| ahead.as_ref().map(|line| line.time.clone());
         let (source, (reader, ahead)) = waiting.min_by_key(|(_, (_, ahead))| time(ahead))?;
+        *self.bookmark.get_mut(source)? = reader.position;
         Some((source.clone(), mem::replace(ahead, reader.next())?))
     }
+}
+
+/// Each with who writes it.
+fn logs_in(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| {
+        Some((
+            entry.file_name().to_str()?.strip_suffix(".log")?.replacen('-', " ", 1),
+            entry.path(),
+        ))
+    })
 }
 
 fn old(path: &Path) -> PathBuf {
@@ -192,5 +263,25 @@ mod tests {
         let kept: Vec<_> =
             Reader::new(path).map(|line| line.text[..2].parse::<u32>().unwrap()).collect();
         assert_eq!(kept, (32..50).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_bookmark_holds_across_rotations() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut writer = Writer::new(folder.path().join("rank-0.log"));
+        let mut write = |n: u32| {
+            let line = Line::now(false, false, format!("{n:2} {}", "x".repeat(1 << 20)));
+            writer.write_all(format!("{line}\n").as_bytes()).unwrap();
+        };
+        write(99);
+        let mut bookmark = RunReader::from_end(folder.path().into()).bookmark();
+        write(0);
+        // The reader stays a line behind, so that it always has one read ahead.
+        for n in 0..40 {
+            write(n + 1);
+            let mut reader = RunReader::resume(folder.path().into(), bookmark);
+            assert_eq!(reader.next().unwrap().1.text[..2], format!("{n:2}"));
+            bookmark = reader.bookmark();
+        }
     }
 }

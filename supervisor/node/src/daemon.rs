@@ -195,6 +195,9 @@ impl Daemon {
         self.vigils.relieve(orders.watch.clone().unwrap_or_default());
         self.probes.aim(&self.vigils.watch().peers);
         self.owners.watch(&orders.owners);
+        if orders.runs != self.orders.runs {
+            self.launcher.home.prune_run_logs(&orders.runs);
+        }
         self.orders = orders;
     }
 

@@ -131,8 +131,10 @@ async fn enrol(
 /// A member needs no token. An address tells it where the founder has moved.
 async fn rejoin(settings: &mut Settings, args: &Args, token: Option<Token>) -> Result<(), Failure> {
     args.machine.found(settings)?;
-    settings.name = args.name.clone().or(settings.name.take());
     let machine = settings.machine();
+    if args.name.as_ref().is_some_and(|name| *name != machine) {
+        print::to_stderr(format_args!("A member keeps its name, here {machine}, until it leaves."));
+    }
     let Membership { role, credentials } = settings.membership.as_mut().expect("it is a member");
     if token.is_some_and(|token| token.pin() != credentials.pin) {
         return Err(Failure::bad_input(

@@ -10,4 +10,5 @@ pub mod invite;
 pub mod join;
 pub mod leave;
 pub mod logs;
+pub mod service;
 pub mod status;

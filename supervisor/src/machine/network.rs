@@ -68,6 +68,10 @@ pub fn address_of_default_route() -> Result<IpAddr, Failure> {
     })?)
 }
 
+pub fn is_own(address: IpAddr) -> bool {
+    if_addrs::get_if_addrs().into_iter().flatten().any(|interface| interface.ip() == address)
+}
+
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

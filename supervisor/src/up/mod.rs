@@ -1,5 +1,7 @@
 //! `supervisor up`
 
+mod afar;
+mod hosts;
 mod narrator;
 mod setup;
 mod terminal;
@@ -13,6 +15,7 @@ use ringkeeper_proto::operator::{FollowRequest, Job, Owner, Receipt, Submission}
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
+use self::afar::Afar;
 use self::narrator::Narrator;
 use self::setup::Setup;
 use self::terminal::Terminal;
@@ -77,9 +80,19 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
             () = signalled() => Ok(()),
         }
     };
+    let followed = async {
+        let mut afar = Afar::new(&client, &settings, receipt, terminal.feed.clone());
+        let is_enough = |seen: &Job| {
+            afar.follow(seen);
+            has_ended(seen)
+        };
+        let ended = follow(&client, receipt.run, |text| terminal.say(text), is_enough).await;
+        afar.finish().await;
+        ended
+    };
     let outcome = tokio::select! {
         outcome = interrupted => outcome,
-        ended = follow(&client, receipt.run, |text| terminal.say(text), has_ended) => {
+        ended = followed => {
             client.await_retirement().await;
             ended.and_then(verdict)
         }
@@ -134,7 +147,7 @@ async fn follow(
     client: &Client<'_>,
     run: u64,
     say: impl Fn(String),
-    is_enough: impl Fn(&Job) -> bool,
+    mut is_enough: impl FnMut(&Job) -> bool,
 ) -> Result<Job, Failure> {
     let mut narrator = Narrator::default();
     let mut is_in_touch = true;
@@ -166,7 +179,7 @@ async fn follow(
             };
             is_known = true;
             narrator.tell(&update).into_iter().for_each(&say);
-            if let Some(job) = update.job.filter(&is_enough) {
+            if let Some(job) = update.job.filter(&mut is_enough) {
                 return Ok(job);
             }
         }

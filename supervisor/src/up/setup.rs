@@ -1,7 +1,8 @@
-//! Makes this machine what the flags of `up` ask for.
+//! Makes the cluster what the flags of `up` ask for.
 
 use ringkeeper_host::Home;
 
+use super::hosts::{self, Host};
 use crate::client::Client;
 use crate::failure::Failure;
 use crate::machine::etcd::EtcdFlags;
@@ -15,6 +16,9 @@ pub struct Setup {
     /// Run this many node daemons on this machine [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MOST_LOCAL_NODES))]
     local_nodes: Option<u16>,
+    /// Make these machines nodes first, over ssh
+    #[arg(long, value_name = "A,B,C", value_delimiter = ',', value_parser = Host::parse)]
+    hosts: Vec<Host>,
     #[command(flatten)]
     machine: MachineFlags,
     #[command(flatten)]
@@ -30,13 +34,17 @@ impl Setup {
         }
         self.etcd.apply(home, &mut change.new).await?;
         self.machine.apply(&mut change.new)?;
-        if self.machine.listen.is_some() {
+        let others = hosts::others(&self.hosts, &change.new.machine())?;
+        if self.machine.listen.is_some() || !others.is_empty() {
             self.machine.found(&mut change.new)?;
         }
         check_harmless(&client, &change).await?;
         let settings = client.settle(change).await?;
         if settings.is_relay() {
             client.await_own_nodes().await?;
+        }
+        if !others.is_empty() {
+            hosts::enlist(home, &others, self.machine.ring_interface.as_deref()).await?;
         }
         Ok(settings)
     }

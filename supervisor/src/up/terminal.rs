@@ -8,40 +8,62 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ringkeeper_host::log::{Line, RunReader};
+use tokio::sync::mpsc::{Sender, channel};
 
 use crate::print;
+use crate::remote_logs::Lines;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// Where a progress bar cannot be redrawn, it is shown this often.
 const SNAPSHOT_EVERY: Duration = Duration::from_secs(2);
 /// A flood of output is interrupted for our own words after this many lines.
 const BURST: usize = 10_000;
+const PAGES_AHEAD: usize = 8;
+
+type Pages = tokio::sync::mpsc::Receiver<Lines>;
 
 pub struct Terminal {
-    words: SyncSender<String>,
+    pub feed: Feed,
     thread: JoinHandle<()>,
+}
+
+/// What is shown besides this machine's logs.
+#[derive(Clone)]
+pub struct Feed {
+    /// `None` closes the terminal.
+    words: SyncSender<Option<String>>,
+    pages: Sender<Lines>,
+}
+
+impl Feed {
+    pub fn say(&self, text: String) {
+        let _ = self.words.try_send(Some(text));
+    }
+
+    /// Waits for as long as the terminal is behind.
+    pub async fn show(&self, lines: Lines) {
+        if !lines.is_empty() {
+            let _ = self.pages.send(lines).await;
+        }
+    }
 }
 
 impl Terminal {
     pub fn open(logs: PathBuf, skip_past: bool) -> Self {
-        let (words, inbox) = mpsc::sync_channel(1024);
-        let thread = thread::spawn(move || {
-            let mut logs = RunReader::new(logs);
-            if skip_past {
-                logs.by_ref().for_each(drop);
-            }
-            Screen { has_bar: false, last_snapshot: None }.run(logs, inbox);
-        });
-        Self { words, thread }
+        let logs = if skip_past { RunReader::from_end(logs) } else { RunReader::new(logs) };
+        let ((words, inbox), (pages, from_afar)) = (mpsc::sync_channel(1024), channel(PAGES_AHEAD));
+        let screen = Screen { has_bar: false, last_snapshot: None };
+        let thread = thread::spawn(move || screen.run(logs, inbox, from_afar));
+        Self { feed: Feed { words, pages }, thread }
     }
 
     pub fn say(&self, text: String) {
-        let _ = self.words.try_send(text);
+        self.feed.say(text);
     }
 
-    /// Shows what is left.
+    /// Shows what is left. A copy of the feed may outlive this, and is then ignored.
     pub fn close(self) {
-        drop(self.words);
+        let _ = self.feed.words.send(None);
         let _ = self.thread.join();
     }
 }
@@ -56,21 +78,24 @@ struct Screen {
 }
 
 impl Screen {
-    fn run(mut self, mut logs: RunReader, inbox: Receiver<String>) {
-        let mut wait = Duration::ZERO;
+    fn run(mut self, mut logs: RunReader, inbox: Receiver<Option<String>>, mut pages: Pages) {
+        let (mut wait, mut is_closing) = (Duration::ZERO, false);
         loop {
             let words = inbox.recv_timeout(wait);
+            is_closing |= matches!(words, Ok(None) | Err(RecvTimeoutError::Disconnected));
             let shown =
                 logs.by_ref().take(BURST).map(|(source, line)| self.show(&source, line)).count();
-            wait = if shown == BURST { Duration::ZERO } else { LOOK_EVERY };
-            match words {
-                Ok(text) => {
-                    self.clear_bar();
-                    announce(&text);
-                }
-                Err(RecvTimeoutError::Disconnected) if shown < BURST => return self.clear_bar(),
-                Err(_) => {}
+            let page = pages.try_recv().unwrap_or_default();
+            let is_behind = shown == BURST || !page.is_empty();
+            page.into_iter().for_each(|(source, line)| self.show(&source, line));
+            if let Ok(Some(text)) = words {
+                self.clear_bar();
+                announce(&text);
             }
+            if is_closing && !is_behind {
+                return self.clear_bar();
+            }
+            wait = if is_behind { Duration::ZERO } else { LOOK_EVERY };
         }
     }
 

@@ -1,13 +1,19 @@
 //! Several machines, each a [`Lab`] with an address on loopback.
 
 mod etcd;
+mod hosts;
 mod joining;
 mod local_nodes;
+mod logs;
 mod refusals;
+mod services;
 
-use std::fs;
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
 
-use ringkeeper_integration::{Lab, Ran, wait_for};
+use ringkeeper_integration::{Lab, Ran, program, wait_for};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -82,4 +88,23 @@ fn power_off(labs: &[&Lab]) {
         everything.iter().copied().for_each(kill);
         everything.is_empty().then_some(())
     });
+}
+
+fn copy_program(to: &Path) {
+    install(&program("supervisor"), to);
+}
+
+fn script(lab: &Lab, name: &str, line: &str) {
+    install(&lab.write("script", format!("#!/bin/sh\n{line}\n")), &lab.path(name));
+}
+
+/// By another process: a file that a child of this one has inherited for writing cannot be run.
+fn install(from: &Path, to: &Path) {
+    assert!(Command::new("install").args([from, to]).status().unwrap().success());
+}
+
+/// With the lab's folder first.
+fn path_with(lab: &Lab) -> OsString {
+    let rest = env::var_os("PATH").unwrap_or_default();
+    env::join_paths([lab.path("")].into_iter().chain(env::split_paths(&rest))).unwrap()
 }

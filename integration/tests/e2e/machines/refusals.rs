@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use ringkeeper_integration::{Lab, program};
+use ringkeeper_integration::Lab;
 
 use super::*;
 
@@ -80,9 +80,7 @@ fn another_local_user_is_refused_even_where_the_folders_let_it_in() {
     let _up = lab.up(&job_on(1, "exec sleep 600"));
     let before = lab.await_running_after(0);
     let open = |path| fs::set_permissions(lab.path(path), Permissions::from_mode(0o777)).unwrap();
-    // Copied by another process, so that no child of this one inherits the file open for writing.
-    let copy = Command::new("cp").arg(program("supervisor")).arg(lab.path("")).status();
-    assert!(copy.unwrap().success());
+    copy_program(&lab.path("supervisor"));
     let down = || {
         let mut command = Command::new(lab.path("supervisor"));
         command.arg("down").env("RINGKEEPER_HOME", lab.home()).uid(NOBODY).gid(NOBODY);

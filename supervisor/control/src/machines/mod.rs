@@ -1,28 +1,36 @@
 //! What the leader does for the cluster's machines, apart from running jobs.
 
+pub(crate) mod librarian;
+mod library;
+
 use std::time::Duration;
 
 use ringkeeper_proto::machines::machines_server::Machines;
-use ringkeeper_proto::machines::{Invitation, InviteRequest};
+use ringkeeper_proto::machines::{Invitation, InviteRequest, Loan, Page, PageRequest};
 use ringkeeper_trust::Token;
-use tonic::{Request, Response, Status};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
 
+use self::library::Library;
 use crate::{Config, Membership, Role};
 
 type Answer<T> = Result<Response<T>, Status>;
 
 pub(crate) struct Service {
     membership: Option<Membership>,
+    library: Library,
 }
 
 impl Service {
     pub fn new(config: &Config) -> Self {
-        Self { membership: config.membership.clone() }
+        Self { membership: config.membership.clone(), library: Library::default() }
     }
 }
 
 #[tonic::async_trait]
 impl Machines for Service {
+    type LendLogsStream = ReceiverStream<Result<PageRequest, Status>>;
+
     async fn invite(&self, request: Request<InviteRequest>) -> Answer<Invitation> {
         let Some(Membership { role: Role::Candidate { listen }, credentials }) = &self.membership
         else {
@@ -30,5 +38,13 @@ impl Machines for Service {
         };
         let token = Token::new(credentials, Duration::from_millis(request.get_ref().expires_in_ms));
         Ok(Response::new(Invitation { address: listen.to_string(), token: token.to_string() }))
+    }
+
+    async fn read_logs(&self, request: Request<PageRequest>) -> Answer<Page> {
+        self.library.fetch(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn lend_logs(&self, loans: Request<Streaming<Loan>>) -> Answer<Self::LendLogsStream> {
+        self.library.add(loans.into_inner()).await.map(ReceiverStream::new).map(Response::new)
     }
 }

@@ -1,0 +1,93 @@
+//! The text of the systemd units.
+
+use std::ffi::OsStr;
+
+use ringkeeper_host::Home;
+
+use crate::daemons;
+use crate::failure::Failure;
+
+pub const DAEMONS: [&str; 2] = ["controller", "node"];
+/// A job that was started on another machine gets the node's environment, so these are kept.
+const CARRIED_OVER: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    System,
+    User,
+}
+
+pub fn name(daemon: &str) -> String {
+    format!("ringkeeper-{daemon}.service")
+}
+
+/// The line by which a unit is known to be this home's.
+pub fn home_line(home: &Home) -> Result<String, Failure> {
+    environment(Home::VARIABLE, home.root().as_os_str())
+}
+
+pub fn text(daemon: &str, home: &Home, scope: Scope) -> Result<String, Failure> {
+    let program = program()?;
+    let mut variables = home_line(home)?;
+    for name in CARRIED_OVER {
+        variables.extend(std::env::var_os(name).map(|it| environment(name, &it)).transpose()?);
+    }
+    let (needs, user, target) = match scope {
+        Scope::System => {
+            let mounts = quote(usable(home.root().as_os_str())?);
+            let network = "Wants=network-online.target\nAfter=network-online.target";
+            (format!("{network}\nRequiresMountsFor={mounts}\n"), "User=root\n", "multi-user")
+        }
+        Scope::User => (String::new(), "", "default"),
+    };
+    Ok(format!(
+        "\
+# Written by `supervisor service install`. Put changes in a drop-in: systemctl edit.
+[Unit]
+Description=Ringkeeper {daemon}
+{needs}StartLimitIntervalSec=0
+
+[Service]
+Type=exec
+{user}{variables}ExecStart={program} {daemon} --service
+Restart=always
+RestartSec=200ms
+# Keepers and ranks outlive the daemon, and the next one adopts them.
+KillMode=process
+# A rank that runs out of memory is the daemon's to deal with.
+OOMPolicy=continue
+# RDMA pins memory. A user's unit gets as much as the user may have.
+LimitMEMLOCK=infinity
+LimitNOFILE=524288
+TasksMax=infinity
+
+[Install]
+WantedBy={target}.target
+"
+    ))
+}
+
+fn program() -> Result<String, Failure> {
+    let path = usable(daemons::program().as_os_str())?;
+    if !path.contains(['"', '\'', '\\', '$', '*', '?', '[']) {
+        return Ok(quote(path));
+    }
+    // systemd takes such a path as an argument, but not as the program.
+    Ok(format!(r#"/bin/sh -c 'exec "$$0" "$$@"' {}"#, quote(path).replace('$', "$$")))
+}
+
+fn environment(name: &str, value: &OsStr) -> Result<String, Failure> {
+    Ok(format!("Environment={}\n", quote(&format!("{name}={}", usable(value)?))))
+}
+
+fn usable(text: &OsStr) -> Result<&str, Failure> {
+    text.to_str().filter(|text| !text.contains(char::is_control)).ok_or_else(|| {
+        Failure::bad_input(format_args!(
+            "a systemd unit cannot hold {text:?}\nUse a path in UTF-8 with no control characters."
+        ))
+    })
+}
+
+fn quote(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"))
+}
