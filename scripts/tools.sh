@@ -46,14 +46,12 @@ need_etcd() {
   (cd "$tools/etcd" && apt-get download -qq etcd-server && dpkg -x etcd-server_*.deb . && rm ./*.deb)
 }
 
-# Unpacked for the same reason. Its libraries come with the client, but for those named here.
+# It needs its system user, so it is installed, with the file by which Debian keeps its service off.
 need_sshd() {
-  export PATH=$PATH:/usr/sbin:$tools/sshd/usr/sbin
-  has ssh || apt_install openssh-client
+  export PATH=$PATH:/usr/sbin
   has sshd && return
-  apt_install libwrap0
-  mkdir -p "$tools/sshd"
-  (cd "$tools/sshd" && apt-get download -qq openssh-server && dpkg -x openssh-server_*.deb . && rm ./*.deb)
+  has apt-get && as_root install -D /dev/null /etc/ssh/sshd_not_to_be_run
+  apt_install openssh-server
 }
 
 need_python_packages() {

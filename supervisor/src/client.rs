@@ -52,11 +52,14 @@ impl<'a> Client<'a> {
         self.call(async |api| api.get_status(StatusRequest::default()).await).await
     }
 
-    /// If that cannot be told, running daemons count as a yes.
+    /// If that cannot be told, ranks on this machine count as a yes.
     pub async fn has_live_jobs(&self) -> bool {
         match self.status(false).await {
             Ok(status) => !status.jobs.iter().all(has_ended),
-            Err(_) => Lock::is_held(&self.home.controller_lock()),
+            Err(_) => Settings::load(self.home).is_ok_and(|settings| {
+                let has_keepers = |node: &String| ringkeeper_node::has_keepers(self.home, node);
+                daemons::any_runs(self.home, &settings) && settings.nodes().iter().any(has_keepers)
+            }),
         }
     }
 

@@ -20,6 +20,12 @@ use crate::token::Token;
 
 const KEEPER_SUFFIX: &str = ".keeper";
 
+/// By their sockets. Those of keepers that were killed count until the node's daemon has seen them.
+pub fn has_keepers(home: &Home, node: &str) -> bool {
+    let mut entries = fs::read_dir(home.node_folder(node)).into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_name().to_string_lossy().ends_with(KEEPER_SUFFIX))
+}
+
 pub(crate) struct Launcher {
     pub home: Home,
     pub node: String,

@@ -20,6 +20,7 @@ mod vitals;
 use std::io;
 use std::path::PathBuf;
 
+pub use launcher::has_keepers;
 use ringkeeper_host::{Home, make_private};
 use tonic::transport::Channel;
 

@@ -8,6 +8,7 @@ use ringkeeper_control::{EtcdSettings, Store};
 use ringkeeper_host::Home;
 
 use super::Settings;
+use crate::daemons;
 use crate::failure::Failure;
 
 pub const PASSWORD_VARIABLE: &str = "RINGKEEPER_ETCD_PASSWORD";
@@ -19,7 +20,7 @@ pub struct EtcdFlags {
     /// Keep the state in etcd, so that any machine can lead
     #[arg(long, value_name = "URLS", value_delimiter = ',')]
     etcd: Vec<String>,
-    /// Go back to the embedded store
+    /// Go back to the embedded store, with an empty record
     #[arg(long, conflicts_with = "etcd")]
     no_etcd: bool,
     /// The authority that signed etcd's certificates
@@ -41,7 +42,7 @@ pub struct EtcdFlags {
 }
 
 impl EtcdFlags {
-    /// Asks etcd whether it takes what has changed.
+    /// Asks etcd first, unless running daemons have its settings already.
     pub async fn apply(&self, home: &Home, settings: &mut Settings) -> Result<(), Failure> {
         let wanted = if self.no_etcd { None } else { self.on_top_of(settings)? };
         if settings.membership.is_some() && wanted.is_some() != settings.etcd.is_some() {
@@ -50,10 +51,16 @@ impl EtcdFlags {
                  To change it, run `supervisor leave` on every machine and found a new cluster.",
             ));
         }
-        if let Some(etcd) = wanted.as_ref().filter(|_| wanted != settings.etcd) {
-            Store::open(home, Some(etcd)).map_err(Failure::bad_input)?.check().await?;
+        // A lone controller that was started without its store would wait for it, and never exit.
+        let is_cold = settings.membership.is_none() && !daemons::any_runs(home, settings);
+        match wanted {
+            Some(etcd) if is_cold || settings.etcd.as_ref() != Some(&etcd) => {
+                Store::open(home, Some(&etcd)).map_err(Failure::bad_input)?.check().await?;
+                settings.etcd = Some(etcd);
+            }
+            None if settings.etcd.is_some() => settings.drop_etcd(),
+            _ => {}
         }
-        settings.etcd = wanted;
         Ok(())
     }
 

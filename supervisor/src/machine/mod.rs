@@ -64,7 +64,9 @@ impl<'a> Change<'a> {
         if new != old {
             daemons::stop(home, &old).await?;
         }
-        if new.store_name() != old.store_name() {
+        // An etcd prefix of our own starts with the embedded store's record, run numbers included.
+        let is_heir = old.membership.is_none() && new.store_name() == old.cluster_id();
+        if new.store_name() != old.store_name() && !is_heir {
             home.swap_run_logs(&old.store_name(), &new.store_name())?;
         }
         Ok(new)

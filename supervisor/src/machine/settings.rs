@@ -136,6 +136,11 @@ impl Settings {
         self.membership.as_ref().map_or(&self.own_secret, |it| &it.credentials.secret)
     }
 
+    /// Should the machine move to etcd again, it gets an empty prefix there.
+    pub fn drop_etcd(&mut self) {
+        (self.etcd, self.own_secret) = (None, Secret::random());
+    }
+
     /// A name for this cluster that no other has, and that gives nothing away.
     pub fn cluster_id(&self) -> String {
         self.secret().key_for("cluster id")[..8].iter().map(|byte| format!("{byte:02x}")).collect()

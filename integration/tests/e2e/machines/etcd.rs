@@ -1,6 +1,6 @@
 //! `--etcd`, with which any machine can lead.
 
-use ringkeeper_integration::etcd::Etcd;
+use ringkeeper_integration::etcd::{Etcd, Site};
 use ringkeeper_integration::process::{freeze, thaw};
 
 use super::*;
@@ -20,13 +20,15 @@ fn a_lone_machine_keeps_its_record_in_etcd_and_leaves_nothing_running() {
     succeeded(lab.run(["up", "--etcd", &etcd.urls()[0], "--local-nodes", "2"]));
     wait_for("the daemons to go", || lab.processes().is_empty().then_some(()));
     assert_eq!(lab.status().jobs[0].state, "succeeded");
-    assert!(lab.logs().contains("[rank 1] clustered") && !lab.logs().contains("embedded"));
+    assert!(lab.logs().contains("[rank 1] clustered") && lab.logs().contains("embedded"));
 
     etcd.kill(0);
     lab.write("supervisor.toml", job_on(1, "true"));
     assert_fails(lab.run(["up"]), 1, "etcd");
+    assert_eq!(lab.processes(), [0; 0]);
+    // The embedded store starts at run 1 again, and is not shown the old run 1's output.
     succeeded(lab.run(["up", "--no-etcd"]));
-    assert!(lab.logs().contains("embedded") && !lab.logs().contains("clustered"));
+    assert_eq!(lab.logs(), "");
 }
 
 #[test]
@@ -56,4 +58,41 @@ fn a_standby_that_has_taken_over_enrols_and_the_deposed_leader_follows_it() {
     succeeded(b.run(["leave"]));
     assert_eq!(node_names(await_leader_among(&[&c, &a])), ["a", "c"]);
     assert_fails(a.run(["invite", "--no-etcd"]), 2, "founded with");
+}
+
+#[test]
+fn a_joiner_is_given_the_certificates_for_etcd_and_a_rank_no_token() {
+    let (a, b, site) = (Lab::new(), Lab::new(), Site::on_loopback());
+    let openssl = |arguments: String| {
+        let mut command = Command::new("openssl");
+        succeeded(
+            command.args(arguments.split(' ')).current_dir(a.path("")).output().unwrap().into(),
+        )
+    };
+    let new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+    openssl(format!("{new} -subj /CN=ca -keyout ca.key -out ca"));
+    openssl(format!(
+        "{new} -subj /CN=etcd -keyout key -out cert -CA ca -CAkey ca.key \
+         -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{}",
+        site.address
+    ));
+    let files = [("cert", "cert"), ("key", "key"), ("trusted-ca", "ca")];
+    let [cert, key, ca] = files.map(|(flag, it)| format!("--{flag}-file={}", a.path(it).display()));
+    let etcd = Etcd::start(vec![site], &[&cert, &key, &ca, "--client-cert-auth"]);
+
+    let url = &etcd.urls()[0];
+    assert_fails(
+        a.run(["invite", "--etcd", url, "--etcd-ca", "nothing"]),
+        2,
+        "cannot read nothing",
+    );
+    let flags = ["--etcd", url, "--etcd-ca", "ca", "--etcd-cert", "cert", "--etcd-key", "key"];
+    succeeded(invite(&a, &flags).join(&b, &["--name", "b"]));
+    power_off(&[&a]);
+    await_leader_among(&[&b]);
+
+    b.write("supervisor.toml", job_on(1, "env"));
+    let mut up = b.command(["up"]);
+    let up = succeeded(up.env("RINGKEEPER_TOKEN", "secret").output().unwrap().into());
+    assert!(up.stdout.contains("RINGKEEPER_HOME") && !up.stdout.contains("RINGKEEPER_TOKEN"));
 }
