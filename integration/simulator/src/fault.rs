@@ -50,7 +50,7 @@ impl World {
             Fault::PowerCut(machine) => {
                 extend(&mut self.machines[machine].ails.off);
                 self.machines[machine].lose_power();
-                self.leaders.retain(|leader| leader.machine != machine);
+                self.end_controller(machine);
             }
             Fault::CrashDaemon(machine) => {
                 extend(&mut self.machines[machine].ails.no_daemon);
@@ -60,7 +60,7 @@ impl World {
             Fault::Wedge(machine) => extend(&mut self.machines[machine].ails.wedged),
             Fault::CrashController(machine) => {
                 extend(&mut self.machines[machine].ails.no_controller);
-                self.leaders.retain(|leader| leader.machine != machine);
+                self.end_controller(machine);
             }
             Fault::PauseController(machine) => {
                 extend(&mut self.machines[machine].ails.paused_controller)
@@ -78,6 +78,11 @@ impl World {
             Fault::StoreOutage => extend(&mut self.store.down_until),
             Fault::CloseTerminal => self.machines[0].terminal += 1,
         }
+    }
+
+    fn end_controller(&mut self, machine: usize) {
+        self.machines[machine].known_term = 0;
+        self.leaders.retain(|leader| leader.machine != machine);
     }
 
     fn strike(&mut self, pid: u32, blow: impl FnOnce(&mut Process)) {

@@ -201,10 +201,11 @@ impl World {
             Event::Election => {
                 env.after(2 * TICK, Event::Election);
                 store.hold_election(env, machines, leaders);
+                store.announce_term(env, machines);
             }
             Event::Sample { machine } => {
                 env.after(TICK, Event::Sample { machine });
-                Machine::tick(machines, machine, env, leaders, store);
+                Machine::tick(machines, machine, env, leaders);
             }
             Event::Downlink { machine, message } => machines[machine].receive(env, message),
             Event::Land(stamp, commit) => store.take(env, stamp, &commit),

@@ -8,7 +8,7 @@ use ringkeeper_core::{NodeName, Part, PeerSigns, RunId, Slot};
 
 use super::machine::machine_of;
 use super::network::Envelope;
-use super::{Downlink, Leader, Machine, Process, Store, Uplink};
+use super::{Downlink, Leader, Machine, Process, Uplink};
 use crate::env::{Env, Event, News};
 use crate::{Plane, Sabotage, ms};
 
@@ -95,17 +95,13 @@ impl Daemon {
         id: usize,
         machines: &[Machine],
         leaders: &[Leader],
-        store: &Store,
     ) {
         let connects =
             |host: usize| env.connects(Plane::Control, id, host) && machines[host].is_on(env.now);
-        let has_relay = machines[id].runs_controller(env.now);
-        let is_deposed = |term| term < store.fence.term && store.serves(env, id);
+        let (relay, has_relay) = (&machines[id], machines[id].runs_controller(env.now));
         let Some(session) = &mut self.session else {
-            let own = leaders.iter().find(|leader| leader.machine == id);
-            let leader = own
-                .or(leaders.last())
-                .filter(|leader| has_relay && connects(leader.machine) && !is_deposed(leader.term));
+            let leader = leaders.iter().find(|leader| leader.term == relay.known_term);
+            let leader = leader.filter(|leader| has_relay && connects(leader.machine));
             self.session = leader.map(|leader| Session {
                 id: env.next_number(),
                 term: leader.term,
@@ -121,10 +117,7 @@ impl Daemon {
         } else {
             env.now - session.last_contact >= KEEP_ALIVE
         };
-        if is_over
-            || env.now < machines[id].ails.no_controller
-            || (has_relay && is_deposed(session.term))
-        {
+        if is_over || session.term != relay.known_term {
             env.note(format_args!("n{id} loses its controller"));
             self.session = None;
             self.alone_for.get_or_insert_default();

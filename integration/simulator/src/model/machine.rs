@@ -8,7 +8,7 @@ use ringkeeper_core::NodeName;
 use super::daemon::Daemon;
 use super::network::Briefing;
 use super::vitals::Vitals;
-use super::{Downlink, Leader, Process, Store};
+use super::{Downlink, Leader, Process};
 use crate::env::{Env, Event};
 use crate::{NodeShape, Plane, ms};
 
@@ -20,6 +20,8 @@ pub(crate) struct Machine {
     pub shape: NodeShape,
     pub ails: Ails,
     pub clock_error: Duration,
+    /// Whose leader its controller puts connections through to.
+    pub known_term: u64,
     /// Foreground commands live for as long as this stays the same.
     pub terminal: u64,
     pub processes: Vec<Process>,
@@ -52,6 +54,7 @@ impl Machine {
             shape,
             ails: Ails::default(),
             clock_error: Duration::ZERO,
+            known_term: 0,
             terminal: 0,
             processes: Vec::new(),
             daemon: None,
@@ -73,16 +76,10 @@ impl Machine {
         self.terminal += 1;
     }
 
-    pub fn tick(
-        machines: &mut [Self],
-        id: usize,
-        env: &mut Env,
-        leaders: &[Leader],
-        store: &Store,
-    ) {
+    pub fn tick(machines: &mut [Self], id: usize, env: &mut Env, leaders: &[Leader]) {
         machines[id].start_daemon(env);
         let Some(mut daemon) = machines[id].waking_daemon(env) else { return };
-        daemon.tend_session(env, id, machines, leaders, store);
+        daemon.tend_session(env, id, machines, leaders);
         daemon.sample(env, &mut machines[id]);
         daemon.hail(env, id, machines);
         daemon.act(env, &mut machines[id]);

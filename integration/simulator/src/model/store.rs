@@ -126,6 +126,15 @@ impl Store {
         self.ledger.members.retain(|name, _| !commit.departed.contains(name));
     }
 
+    /// Where only one machine can lead, the others need no store to tell them so.
+    pub fn announce_term(&self, env: &Env, machines: &mut [Machine]) {
+        for machine in machines.iter_mut().filter(|machine| machine.runs_controller(env.now)) {
+            if self.candidates == 1 || self.serves(env, machine.id) {
+                machine.known_term = self.fence.term;
+            }
+        }
+    }
+
     /// A leader that cannot reach the store goes on, until it learns of another term.
     pub fn hold_election(
         &mut self,
