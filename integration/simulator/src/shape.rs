@@ -57,7 +57,7 @@ impl Shape {
     pub(crate) fn draw(dice: &mut Dice, is_endless: bool) -> Self {
         // Beyond 16 nodes, each probes only its neighbours.
         let size =
-            if dice.below(200) == 0 { 18 } else { dice.one_of([1, 2, 2, 3, 3, 3, 4, 4, 5, 8]) };
+            if dice.below(100) == 0 { 18 } else { dice.one_of([1, 2, 2, 3, 3, 3, 4, 4, 5, 8]) };
         let gpus = dice.one_of([0, 2, 4]);
         let node = |index| NodeShape { gpus, is_spare: index > 1 && dice.percent(20) };
         let nodes: Vec<_> = (0..size).map(node).collect();
@@ -80,13 +80,15 @@ impl JobShape {
     fn draw(dice: &mut Dice, index: usize, nodes: &[NodeShape], is_endless: bool) -> Self {
         let most = dice.among(1..=nodes.iter().filter(|node| !node.is_spare).count() as u64);
         let most = most.max(dice.among(1..=most + 1).min(nodes.len() as u64));
+        // Probes do not cover every link of a mesh of more than 16 nodes.
+        let topology = if most > 16 { "ring" } else { dice.one_of(["mesh", "ring"]) };
         let least = if dice.percent(40) { dice.among(1..=most) } else { most };
         let serves = dice.percent(40);
         let keys = [
             format!("nodes = '{least}:{most}'"),
             format!("ranks_per_node = {}", dice.one_of([1, 1, 2])),
             format!("gpus_per_rank = {}", dice.below(2).min(nodes[0].gpus)),
-            format!("topology = '{}'", dice.one_of(["mesh", "ring"])),
+            format!("topology = '{topology}'"),
             if dice.percent(20) { "prepare = ['fetch']" } else { "" }.into(),
             format!(
                 "restart.budget = {}",

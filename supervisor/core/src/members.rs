@@ -1,12 +1,17 @@
 //! The nodes that belong to the cluster, heard or not, and which of them are to be avoided.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::signal::Report;
 use crate::{Kind, NodeName, Short};
+
+/// In a cluster or a mesh job up to this size, every node probes every other. Otherwise it probes
+/// only its neighbours, so that neither probes nor reports grow with the cluster.
+pub(crate) const LARGEST_MESH: usize = 16;
 
 const STRIKES: usize = 3;
 const STRIKES_WITHIN: Duration = Duration::from_secs(10 * 60);
@@ -49,6 +54,16 @@ impl Members {
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Member> {
         self.all.values()
+    }
+
+    pub fn are_a_mesh(&self) -> bool {
+        self.all.len() <= LARGEST_MESH
+    }
+
+    /// The members before and after `node`, in the circle of their names.
+    pub fn next_to(&self, node: &NodeName) -> impl Iterator<Item = &NodeName> {
+        let others = || self.all.range((Excluded(node), Unbounded)).chain(self.all.range(..node));
+        others().next().into_iter().chain(others().next_back()).map(|(name, _)| name)
     }
 
     pub fn enrol(&mut self, report: &Report) {

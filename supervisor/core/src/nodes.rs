@@ -119,6 +119,17 @@ impl Nodes {
         accounts.collect()
     }
 
+    /// In a large cluster, a controller that hears just one machine is most likely cut off itself,
+    /// and knows nothing of the nodes which that machine does not probe.
+    pub fn is_out_of_sight(&self, now: Duration, node: &NodeName) -> bool {
+        let fresh = self.heard.values().filter(|heard| now - heard.at < FRESH);
+        let mut machines = fresh.map(|heard| &heard.report.machine);
+        let first = machines.next();
+        !self.members.are_a_mesh()
+            && machines.all(|it| Some(it) == first)
+            && self.witnesses(now, node).is_empty()
+    }
+
     /// A node that has heard `node` within `age`.
     pub fn witness(&self, now: Duration, node: &NodeName, age: Duration) -> Option<&NodeName> {
         let mut witnesses = self.witnesses(now, node).into_iter();

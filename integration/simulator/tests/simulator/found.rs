@@ -1,6 +1,6 @@
 //! Bugs that seeds have found, retold as stories, since a seed's run changes with the model.
 
-use ringkeeper_core::{Command, RunId};
+use ringkeeper_core::{Command, Kind, NodeName, RunId};
 use ringkeeper_simulator::{
     FOR_GOOD, Fault, JobShape, NodeShape, Plane, Program, Shape, Violation, World, ms,
 };
@@ -67,4 +67,37 @@ fn a_prepare_that_never_got_its_order_does_not_fail_the_job() -> Outcome {
     world.run_for(ms(6000))?;
     assert_eq!(world.faults().count(), 1, "{:#?}", world.trace());
     world.heal()
+}
+
+#[test]
+fn a_controller_that_is_cut_off_from_a_large_cluster_restarts_nothing() -> Outcome {
+    let mut world = world(18, "nodes = 18");
+    world.settle()?;
+    world.forbid_restarts();
+    world.inflict(Fault::Isolate(Plane::Control, 0), ms(10_000));
+    world.run_for(ms(10_000))?;
+    world.heal()
+}
+
+#[test]
+fn a_job_on_one_node_of_a_large_cluster_has_witnesses() -> Outcome {
+    let mut world = world(18, "");
+    world.run_for(ms(1000))?;
+    world.command(Command::Drain(NodeName("n0".into())));
+    world.settle()?;
+    world.forbid_restarts();
+    world.inflict(Fault::Isolate(Plane::Control, 1), ms(10_000));
+    world.run_for(ms(10_000))?;
+    assert!(world.trace().iter().any(|line| line.contains("unreachable")));
+    world.heal()
+}
+
+#[test]
+fn a_cut_across_a_mesh_in_a_large_cluster_is_named() -> Outcome {
+    let mut world = world(18, "nodes = 16");
+    world.settle()?;
+    world.inflict(Fault::Cut(Plane::Ring, 0, 2), FOR_GOOD);
+    world.run_for(ms(3500))?;
+    assert_eq!(Vec::from_iter(world.faults().map(|incident| incident.kind)), [Kind::LinkDown]);
+    Ok(())
 }

@@ -6,13 +6,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use launch::{Launch, Ring};
 
+use crate::members::LARGEST_MESH;
 use crate::nodes::Nodes;
 use crate::signal::Report;
+use crate::spec::Topology;
 use crate::{Epoch, Job, Member, NodeName, Owner, Phase, RunId, Vigil};
 
-/// In a cluster up to this size every node probes every other. In a larger one, it probes only its
-/// neighbours in each ring, so that neither probes nor reports grow with the cluster.
-const LARGEST_MESH: usize = 16;
 const NEIGHBOURS_EACH_WAY: usize = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -65,9 +64,11 @@ pub(crate) fn orders<'a>(
         peers.extend(cuts.filter(|(near, _)| **near == node.name).map(|(_, far)| far));
     }
 
-    orders.peers = if nodes.members.iter().len() <= LARGEST_MESH {
+    orders.peers = if nodes.members.are_a_mesh() {
         nodes.members.iter().filter(|member| member.name != node.name).cloned().collect()
     } else {
+        // Even a node that is in no ring needs witnesses.
+        peers.extend(nodes.members.next_to(&node.name));
         peers.into_iter().filter_map(|peer| nodes.members.get(peer)).cloned().collect()
     };
     orders
@@ -77,7 +78,8 @@ pub(crate) fn orders<'a>(
 fn neighbours<'a>(job: &'a Job, node: &NodeName) -> Option<BTreeSet<&'a NodeName>> {
     let ring: Vec<_> = job.nodes().collect();
     let (place, size) = (ring.iter().position(|other| *other == node)?, ring.len());
-    let distances = 1..=NEIGHBOURS_EACH_WAY.min(size / 2);
+    let is_small_mesh = job.spec.topology == Topology::Mesh && size <= LARGEST_MESH;
+    let distances = 1..=if is_small_mesh { size / 2 } else { NEIGHBOURS_EACH_WAY.min(size / 2) };
     Some(
         distances
             .flat_map(|d| [ring[(place + d) % size], ring[(place + size - d) % size]])

@@ -13,6 +13,7 @@ pub(super) fn lost(scene: &Scene) -> Option<Verdict> {
     let timeout = scene.job.spec.timeouts.silent;
     let unheard =
         scene.job.nodes().filter(|node| scene.nodes.silence(scene.now, node) + TOGETHER >= timeout);
+    let unheard = unheard.filter(|node| !scene.nodes.is_out_of_sight(scene.now, node));
     let lost: Vec<_> =
         unheard.map(|node| (node, scene.nodes.silence_to_all(scene.now, node))).collect();
     let longest = lost.iter().map(|(_, silence)| *silence).max()?;
