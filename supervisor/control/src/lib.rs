@@ -96,7 +96,7 @@ pub async fn run(
             return Ok(());
         }
         Some(Role::Candidate { listen }) => {
-            let porter = Porter::open(&config, listen, switchboard.clone());
+            let porter = Porter::open(&config, listen, switchboard.clone()).await;
             tokio::spawn(porter.map_err(|source| Error::Port { address: listen, source })?);
             Some(listen)
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ringkeeper_host::Home;
 use ringkeeper_proto::local;
@@ -25,6 +25,7 @@ use crate::{Config, EtcdSettings};
 const MOST_HANDSHAKES: usize = 256;
 /// How long a name is kept for the machine that has just joined with it.
 const ARRIVAL_WITHIN: Duration = Duration::from_secs(3);
+const PORT_WITHIN: Duration = Duration::from_secs(10);
 const STATUS_WITHIN: Duration = Duration::from_secs(3);
 
 /// What a machine is given for its token.
@@ -50,11 +51,12 @@ pub(crate) struct Porter {
 
 impl Porter {
     /// Binds the port, and returns the work of keeping it.
-    pub fn open(
+    pub async fn open(
         config: &Config,
         address: SocketAddr,
         switchboard: Switchboard,
     ) -> io::Result<impl Future<Output = ()> + use<>> {
+        let listener = listen_once_free(address).await?;
         let membership = config.membership.as_ref().expect("only a member has an address");
         let mut credentials = membership.credentials.clone();
         let door = Door::new(credentials.clone())?;
@@ -62,7 +64,7 @@ impl Porter {
         credentials.authority.take_if(|_| config.etcd.is_none());
         let welcome = Welcome { credentials, etcd: config.etcd.clone() };
         let (home, arriving) = (config.home.clone(), watch::Sender::default());
-        Ok(Arc::new(Self { home, door, welcome, switchboard, arriving }).keep(listen(address)?))
+        Ok(Arc::new(Self { home, door, welcome, switchboard, arriving }).keep(listener))
     }
 
     async fn keep(self: Arc<Self>, listener: TcpListener) {
@@ -124,6 +126,19 @@ impl Porter {
             return Err(format!("a node named {name:?} is running; choose another with --name"));
         }
         Ok(())
+    }
+}
+
+/// Our predecessor's lock is free a moment before its port is.
+async fn listen_once_free(address: SocketAddr) -> io::Result<TcpListener> {
+    let deadline = Instant::now() + PORT_WITHIN;
+    loop {
+        match listen(address) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
+                sleep(Duration::from_millis(20)).await;
+            }
+            outcome => return outcome,
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! `service install`. The tests play systemd's part, and never touch the real one.
 
+use std::net::TcpListener;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -155,4 +156,21 @@ fn a_user_gets_user_units_that_linger() {
          systemctl --user daemon-reload\n"
     );
     assert_eq!(fs::read_to_string(lab.path("calls")).unwrap(), expected);
+}
+
+#[test]
+fn a_controller_waits_for_a_port_that_is_still_taken() {
+    let lab = Lab::new();
+    let address = invite(&lab, &[]).address;
+    succeeded(lab.run(["service", "install", "--dir", "units"]));
+    power_off(&[&lab]);
+    let socket = lab.home().join("run/controller.sock");
+    fs::remove_file(&socket).unwrap();
+
+    let taken = wait_for("the port", || TcpListener::bind(&address).ok());
+    let [controller, _node] = boot(&lab);
+    // It opens its socket just before it tries the port.
+    wait_for("its socket", || socket.exists().then_some(()));
+    drop(taken);
+    assert_eq!(wait_for("it to lead", || lab.status().controller).pid, controller.pid());
 }
