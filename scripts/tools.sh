@@ -35,6 +35,8 @@ need_test_tools() {
   need_sshd
   has systemd-analyze || apt_install systemd
   has openssl || apt_install openssl
+  { has ip && has nft; } || apt_install iproute2 nftables
+  [[ -n $(find /usr/lib* -maxdepth 2 -name faketime) ]] || apt_install libfaketime
 }
 
 # Unpacked and not installed, as the package would start a system service.

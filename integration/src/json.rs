@@ -12,6 +12,8 @@ pub struct Status {
 #[derive(Clone, Debug, Deserialize)]
 pub struct Controller {
     pub pid: u32,
+    pub machine: String,
+    pub term: u64,
     pub store_error: Option<String>,
 }
 

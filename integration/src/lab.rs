@@ -121,6 +121,15 @@ impl Lab {
         marked_with("RINGKEEPER_HOME", &self.home().display().to_string())
     }
 
+    /// Does what nodes that were killed had no chance to.
+    pub fn free_shared_memory(&self) {
+        for node in fs::read_dir(self.home().join("run")).into_iter().flatten().flatten() {
+            for link in fs::read_dir(node.path()).into_iter().flatten().flatten() {
+                let _ = fs::read_link(link.path()).map(fs::remove_dir_all);
+            }
+        }
+    }
+
     #[track_caller]
     fn json<T: DeserializeOwned>(&self, command: &str) -> T {
         let ran = self.run([command, "--json"]);
@@ -157,12 +166,7 @@ impl Drop for Lab {
                 break;
             }
         }
-        // The nodes had no chance to free their shared memory.
-        for node in fs::read_dir(self.home().join("run")).into_iter().flatten().flatten() {
-            for link in fs::read_dir(node.path()).into_iter().flatten().flatten() {
-                let _ = fs::read_link(link.path()).map(fs::remove_dir_all);
-            }
-        }
+        self.free_shared_memory();
     }
 }
 

@@ -6,7 +6,10 @@ pub mod etcd;
 pub mod json;
 mod lab;
 pub mod llm;
+pub mod network;
 pub mod process;
+pub mod site;
+pub mod table;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

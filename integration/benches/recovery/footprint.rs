@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use ringkeeper_integration::llm::Server;
 use ringkeeper_integration::process::parent;
-
-use crate::table::Row;
+use ringkeeper_integration::table::Row;
 
 const IDLE: Duration = Duration::from_secs(10);
 

@@ -3,15 +3,13 @@
 //! `cargo build --release && cargo bench --bench recovery`
 
 mod footprint;
-mod table;
 
 use std::time::{Duration, Instant, SystemTime};
 
 use clap::Parser;
 use ringkeeper_integration::llm::{MODEL, Server};
 use ringkeeper_integration::process::{freeze, kill};
-
-use table::Row;
+use ringkeeper_integration::table::{self, Row};
 
 /// The default of `timeouts.silent`, which the example keeps.
 const SILENT: Duration = Duration::from_secs(3);

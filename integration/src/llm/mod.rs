@@ -56,28 +56,35 @@ impl Server {
         self.lab.await_running_after(0)
     }
 
-    /// The status and the JSON of the answer.
     pub fn post(&self, path: &str, body: impl AsRef<[u8]>) -> (u16, Value) {
-        let (status, body) = http::post(&self.url, path, body.as_ref());
-        (status, serde_json::from_reader(body).expect("the answer is JSON"))
+        post(&self.url, path, body)
     }
 
-    /// Streams a greedy completion.
     pub fn stream(&self, prompt: impl Into<Value>, max_tokens: u32) -> Stream {
-        let request = json!({
-            "model": MODEL, "prompt": prompt.into(), "max_tokens": max_tokens,
-            "temperature": 0, "stream": true,
-        });
-        let (status, events) =
-            http::post(&self.url, "/v1/completions", request.to_string().as_bytes());
-        assert_eq!(status, 200);
-        Stream::read(events)
+        stream(&self.url, prompt, max_tokens)
     }
 
     /// Up to eight different streams that outlast whatever is done to them.
     pub fn endless_streams(&self, count: usize) -> Vec<Stream> {
         ENDLESS[..count].iter().map(|&prompt| self.stream(prompt, 8000)).collect()
     }
+}
+
+/// The status and the JSON of the answer.
+pub fn post(url: &str, path: &str, body: impl AsRef<[u8]>) -> (u16, Value) {
+    let (status, body) = http::post(url, path, body.as_ref());
+    (status, serde_json::from_reader(body).expect("the answer is JSON"))
+}
+
+/// Streams a greedy completion.
+pub fn stream(url: &str, prompt: impl Into<Value>, max_tokens: u32) -> Stream {
+    let request = json!({
+        "model": MODEL, "prompt": prompt.into(), "max_tokens": max_tokens,
+        "temperature": 0, "stream": true,
+    });
+    let (status, events) = http::post(url, "/v1/completions", request.to_string().as_bytes());
+    assert_eq!(status, 200);
+    Stream::read(events)
 }
 
 /// Outside the waits of a test, as a download takes as long as the network likes.

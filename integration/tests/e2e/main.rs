@@ -2,10 +2,12 @@
 
 mod checkpoint_commands;
 mod checkpointed_jobs;
+mod cluster;
 mod daemons;
 mod job_files;
 mod lifetime;
 mod machines;
+mod placement;
 mod sdk_ranks;
 mod serving;
 mod unmodified_ranks;

@@ -76,10 +76,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, SpecError> {
 
 impl JobFile {
     pub fn parse(text: &str, setting: &Setting) -> Result<Self, SpecError> {
-        let document = DeTable::parse(text).map_err(|error| {
-            let fix = "Job files are TOML: text goes in straight quotes, lists in [brackets].";
-            SpecError::new(error.message(), fix).at(text, error.span().unwrap_or_default())
-        })?;
+        let document = DeTable::parse(text).map_err(|error| not_toml(text, &error))?;
         let root = |vars| Table::root(Source { text, vars }, document.get_ref());
         let vars = vars(&root(&setting.vars).table("vars")?, text, setting)?;
         let root = root(&vars);
@@ -109,6 +106,19 @@ impl JobFile {
             None => error,
         }
     }
+}
+
+fn not_toml(text: &str, error: &toml::de::Error) -> SpecError {
+    let span = error.span().unwrap_or_default();
+    // Pasted from a page or a word processor, and easily taken for a space or a quote.
+    let fix = match text.get(span.start..).and_then(|rest| rest.chars().next()) {
+        Some(c) if !c.is_ascii() => format!(
+            "The character there is U+{:04X}. Type it again as a plain space or quote.",
+            u32::from(c)
+        ),
+        _ => "Job files are TOML: text goes in quotes, lists in [brackets].".into(),
+    };
+    SpecError::new(error.message(), fix).at(text, span)
 }
 
 fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {

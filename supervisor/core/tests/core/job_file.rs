@@ -85,7 +85,8 @@ fn each_mistake_has_its_place_and_its_fix() {
             "2:16: `serve.listen` would let anyone",
             "if you mean that.",
         ),
-        ("name = “x”", "2:8: ", "lists in [brackets]."),
+        ("name = x", "2:8: ", "lists in [brackets]."),
+        ("name =\u{a0}'x'", "2:7: ", "U+00A0. Type it again as a plain space or quote."),
     ];
     for (line, place, fix) in cases {
         let error = read(format!("command = ['x']\n{line}"), &[]).unwrap_err();
