@@ -2,8 +2,10 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::Arc;
 use std::thread;
 
 use ringkeeper_host::process::marked_with;
@@ -15,6 +17,8 @@ use crate::{process, program, wait_for};
 
 pub struct Lab {
     folder: TempDir,
+    /// The network namespace in which all its commands run, if not the test's own.
+    network: Option<Arc<File>>,
 }
 
 /// A command that has ended.
@@ -35,7 +39,17 @@ impl Lab {
     /// Its path has a space and an accent, so that every test proves those to work.
     #[expect(clippy::new_without_default, reason = "making a folder is no default")]
     pub fn new() -> Self {
-        Self { folder: TempDir::with_prefix("ringkeeper é ").expect("a temporary folder") }
+        Self {
+            folder: TempDir::with_prefix("ringkeeper é ").expect("a temporary folder"),
+            network: None,
+        }
+    }
+
+    /// Even `status` may call an etcd, whose address means something only in there.
+    pub fn in_namespace(network: File) -> Self {
+        let mut lab = Self::new();
+        lab.network = Some(network.into());
+        lab
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -56,6 +70,10 @@ impl Lab {
         let mut command = Command::new(program("supervisor"));
         command.args(arguments).current_dir(&self.folder).env("RINGKEEPER_HOME", self.home());
         command.stdin(Stdio::null());
+        if let Some(network) = self.network.clone() {
+            // SAFETY: the closure makes one system call, and neither allocates nor locks.
+            unsafe { command.pre_exec(move || crate::network::enter(&network)) };
+        }
         command
     }
 
@@ -82,6 +100,12 @@ impl Lab {
         self.json("status")
     }
 
+    /// `None` while neither a controller nor the store answers, as in an election.
+    pub fn try_status(&self) -> Option<Status> {
+        let ran = self.run(["status", "--json"]);
+        (ran.code == Some(0)).then(|| serde_json::from_str(&ran.stdout).expect("a status"))
+    }
+
     pub fn incidents(&self) -> Vec<Incident> {
         self.json("incidents")
     }
@@ -99,7 +123,7 @@ impl Lab {
     #[track_caller]
     pub fn await_job(&self, what: &str, is_wanted: impl Fn(&Job) -> bool) -> Job {
         wait_for(what, || {
-            let job = self.status().jobs.pop()?;
+            let job = self.try_status()?.jobs.pop()?;
             let has_ended = ["succeeded", "failed", "stopped"].contains(&job.state.as_str());
             assert!(is_wanted(&job) || !has_ended, "waited for {what}, but it ended: {job:?}");
             is_wanted(&job).then_some(job)

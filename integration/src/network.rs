@@ -85,13 +85,15 @@ impl Network {
         format!("{}-{host}", self.prefix)
     }
 
+    pub fn open(&self, host: usize) -> File {
+        File::open(format!("/run/netns/{}", self.namespace(host))).expect("it exists")
+    }
+
     /// Runs `work` on a host. Sockets and processes that it makes stay there.
     pub fn on<T: Send>(&self, host: usize, work: impl FnOnce() -> T + Send) -> T {
-        let namespace =
-            File::open(format!("/run/netns/{}", self.namespace(host))).expect("it exists");
-        let enter =
-            || move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network));
-        let outcome = thread::scope(|scope| scope.spawn(|| enter().map(|()| work())).join());
+        let namespace = self.open(host);
+        let outcome =
+            thread::scope(|scope| scope.spawn(|| enter(&namespace).map(|()| work())).join());
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).expect("it can be entered")
     }
 
@@ -155,6 +157,11 @@ impl Drop for Network {
             let _ = shell(&format!("ip netns delete {name}"));
         }
     }
+}
+
+/// Moves the calling thread.
+pub(crate) fn enter(namespace: &File) -> std::io::Result<()> {
+    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
 }
 
 fn shell(script: &str) -> Result<String, String> {

@@ -13,7 +13,8 @@ pub struct Site {
     pub machines: Vec<Lab>,
     pub etcd: Option<Etcd>,
     pub network: Network,
-    token: String,
+    /// What `supervisor invite --json` printed.
+    invitation: serde_json::Value,
 }
 
 impl Site {
@@ -40,28 +41,25 @@ impl Site {
 
     /// Only machine 0 is in the cluster yet.
     pub fn found(network: Network, machines: usize, etcd: Option<Etcd>) -> Self {
-        let machines = (0..machines).map(|_| Lab::new()).collect();
-        let mut site = Self { machines, etcd, network, token: String::new() };
+        let machines = (0..machines).map(|host| Lab::in_namespace(network.open(host))).collect();
+        let mut site = Self { machines, etcd, network, invitation: Default::default() };
         let listen = Net::Control.address(0).to_string();
         let mut invite = vec!["invite", "--json", "--listen", &listen, "--ring-interface", "ring"];
         let urls = site.etcd.as_ref().map(|etcd| etcd.urls().join(","));
         invite.extend(urls.iter().flat_map(|urls| ["--etcd", urls]));
-        let invitation: serde_json::Value =
-            serde_json::from_str(&site.run(0, &invite).stdout).expect("JSON");
-        site.token = invitation["token"].as_str().expect("a token").into();
+        site.invitation = serde_json::from_str(&site.run(0, &invite).stdout).expect("JSON");
         site
     }
 
     /// The machine's daemons inherit `env`.
     pub fn join(&self, machine: usize, env: &[(&str, &Path)]) {
-        let (founder, name) = (Net::Control.address(0).to_string(), format!("n{machine}"));
+        let [founder, token] =
+            ["address", "token"].map(|key| self.invitation[key].as_str().expect("text"));
+        let name = format!("n{machine}");
         let arguments =
-            ["join", &founder, "--token", &self.token, "--name", &name, "--ring-interface", "ring"];
+            ["join", founder, "--token", token, "--name", &name, "--ring-interface", "ring"];
         let mut join = self.machines[machine].command(arguments);
-        let joined = self
-            .network
-            .on(machine, || join.envs(env.iter().copied()).output())
-            .expect("it starts");
+        let joined = join.envs(env.iter().copied()).output().expect("it starts");
         assert!(joined.status.success(), "{joined:?}");
     }
 
@@ -73,8 +71,7 @@ impl Site {
     /// A `supervisor` command, which must succeed.
     #[track_caller]
     pub fn run(&self, machine: usize, arguments: &[&str]) -> Ran {
-        let lab = &self.machines[machine];
-        let ran = self.network.on(machine, || lab.run(arguments));
+        let ran = self.machines[machine].run(arguments);
         assert_eq!(ran.code, Some(0), "{arguments:?}: {ran:?}");
         ran
     }

@@ -50,12 +50,12 @@ fn strike(kind: &str, fault: impl FnOnce(&Site)) -> Duration {
 /// The leader's machine goes, and one of the three etcd members with it.
 fn takeover() -> Duration {
     let mut site = Site::with_etcd(3).expect("namespaces");
-    let old = wait_for("a leader", || site.machines[0].status().controller);
+    let old = wait_for("a leader", || site.machines[0].try_status()?.controller);
     let leader: usize = old.machine[1..].parse().expect("machines are numbered");
     let struck = Instant::now();
     site.power_off(leader);
     let survivor = &site.machines[(leader + 1) % 3];
-    wait_for("another", || survivor.status().controller.filter(|new| new.term > old.term));
+    wait_for("another", || survivor.try_status()?.controller.filter(|new| new.term > old.term));
     struck.elapsed()
 }
 

@@ -14,7 +14,7 @@ use super::{
 };
 
 fn await_leader_after(lab: &Lab, term: u64) -> Controller {
-    wait_for("a leader", || lab.status().controller.filter(|leader| leader.term > term))
+    wait_for("a leader", || lab.try_status()?.controller.filter(|leader| leader.term > term))
 }
 
 #[test]
@@ -56,9 +56,7 @@ fn with_etcd_the_leaders_machine_may_die_with_its_rank() {
     assert!(ring(&before).contains(&format!("n{leader}").as_str()));
     site.power_off(leader);
     let lab = &site.machines[user];
-    let after = wait_for("the job", || {
-        lab.status().jobs.pop().filter(|job| job.state == "running" && job.epoch > 1)
-    });
+    let after = lab.await_running_after(1);
     answer.goes_on();
 
     assert!(ring(&after).contains(&"n3"));
@@ -88,7 +86,7 @@ fn etcd_may_lose_its_leader_and_then_its_quorum() {
     // Nothing can be started without a commit, and it is once there can be one.
     kill(before.pids()[1]);
     let troubled = wait_for("the controller to say so", || {
-        Some(lab.status())
+        lab.try_status()
             .filter(|it| it.controller.as_ref().is_some_and(|it| it.store_error.is_some()))
     });
     assert_eq!(troubled.jobs[0].epoch, 1);
@@ -139,7 +137,7 @@ fn after_a_power_cut_of_every_machine_a_job_resumes_and_a_stopped_one_does_not()
 
     let (_, reply) = site.network.on(0, || llm::post(GATEWAY, "/v1/completions", request));
     assert!(
-        reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() >= Some(32),
+        reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() >= Some(96),
         "{reply}"
     );
     assert_eq!(site.machines[0].status().jobs[0].state, "stopped");

@@ -14,7 +14,8 @@ use ringkeeper_integration::{Lab, repository};
 
 /// Each machine has a loopback of its own, so the example's default port is free.
 const GATEWAY: &str = "http://127.0.0.1:8000";
-const PROMPT: &str = "Counting upwards: 1, 2, 3, 4, 5, 6,";
+const PROMPT: &str =
+    "Counting upwards: 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112,";
 
 /// Longer than a node waits alone before it uses its own power, at the default timeouts.
 const LONG_OUTAGE: Duration = Duration::from_secs(10);
@@ -51,9 +52,10 @@ impl Counting {
     #[track_caller]
     fn goes_on(&self) {
         self.0.await_more(12);
+        // This far, the model is known to count right when it is left alone.
         let (text, expected): (_, String) =
-            (self.0.text(), (7..3000).map(|n| format!(" {n},")).collect());
-        assert!(expected.starts_with(&text), "{text}");
+            (self.0.text(), (113..=332).map(|n| format!(" {n},")).collect());
+        assert!(expected.starts_with(&text) || text.starts_with(&expected), "{text}");
     }
 }
 
