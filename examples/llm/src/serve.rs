@@ -29,7 +29,8 @@ pub struct Options {
     #[arg(long, value_name = "REQUESTS", default_value_t = 32, value_parser = at_least(1))]
     max_batch: usize,
     /// The most tokens of a request that a recovery computes again. More means fewer checkpoints.
-    #[arg(long, value_name = "TOKENS", default_value_t = 64, value_parser = at_least(2 * BLOCK_TOKENS))]
+    #[arg(long, value_name = "TOKENS", default_value_t = 64)]
+    #[arg(value_parser = at_least(2 * BLOCK_TOKENS))]
     max_recompute: usize,
     /// Threads for arithmetic [default: this rank's share of the node's cores].
     #[arg(long, value_parser = at_least(1))]

@@ -23,7 +23,7 @@ impl Share {
         let most = config.heads.min(config.intermediate).min(config.vocabulary);
         ensure!(
             ranks <= most,
-            "a model with {} attention heads cannot be split over {ranks} ranks; use at most {most}",
+            "its {} attention heads cannot be split over {ranks} ranks; use at most {most}",
             config.heads
         );
         let heads = part(config.heads, rank, ranks);

@@ -96,7 +96,7 @@ mod tests {
     use super::*;
     use crate::testing::{END_TOKEN, tiny_tokenizer};
 
-    /// What each token of `text` releases after the prompt "Hi", up to a stop, and whether one came.
+    /// What each token of `text` releases after the prompt "Hi", and whether a stop came.
     fn pieces(text: &str, stops: &[&str]) -> (Vec<String>, bool) {
         let tokenizer = Arc::new(tiny_tokenizer());
         let encode = |text| tokenizer.encode(text, false).unwrap().get_ids().to_vec();
