@@ -17,7 +17,7 @@ use crate::memory::{Staged, Tier};
 use crate::snapshot::Description;
 use crate::store::collect;
 use crate::store::objects::Objects;
-use crate::write::{self, Arrivals, Base, Claim, Packer};
+use crate::write::{self, Arrivals, Base, Claim, Extent, Packer};
 use crate::{Error, Result};
 
 const MIN_POLL: Duration = Duration::from_millis(5);
@@ -102,10 +102,10 @@ impl Background {
         let packed = Packer::run(objects, id, base, step, metadata, |packer| {
             let mut rest = staged.bytes;
             contents.into_iter().try_for_each(|content| {
-                let bytes = rest.split_to(content.staged_len());
+                let buffer = rest.split_to(content.staged_len());
                 packer.add(content, |range| match progress.get().abandoned {
                     true => Err(Error::Uncommitted { step, reason: "it was abandoned".into() }),
-                    false => Ok(bytes.slice(range)),
+                    false => Ok(Extent { buffer: buffer.clone(), range }),
                 })
             })
         });

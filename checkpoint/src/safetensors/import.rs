@@ -9,7 +9,7 @@ use crate::error::require;
 use crate::format::{self, Content, ShardId, WriterId};
 use crate::log::Log;
 use crate::store::collect;
-use crate::write::{self, Base, Claim, Packer};
+use crate::write::{self, Base, Claim, Extent, Packer};
 use crate::{Checkpoint, Error, Result, Solo, Store};
 
 impl Store {
@@ -56,7 +56,7 @@ impl Store {
                         file.read_exact(&mut chunk).map_err(unreadable)?;
                         done += range.len() as u64;
                         progress(done, total);
-                        Ok(chunk.into())
+                        Ok(Extent { buffer: chunk.into(), range: 0..range.len() })
                     })?;
                 }
                 let after = file.metadata().map_err(unreadable)?;

@@ -8,4 +8,4 @@ mod packer;
 pub(crate) use base::Base;
 pub(crate) use claim::Claim;
 pub(crate) use commit::{Arrivals, commit};
-pub(crate) use packer::Packer;
+pub(crate) use packer::{Extent, Packer};

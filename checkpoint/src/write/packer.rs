@@ -13,6 +13,19 @@ use crate::store::objects::{Objects, Pending};
 const PACK_BYTES: u64 = 16 << 20;
 const PACKS_IN_FLIGHT: usize = 4;
 
+/// Part of a buffer. Neighbours are joined again before they are written, since a file system
+/// takes one large write for much less than many small ones.
+pub(crate) struct Extent {
+    pub buffer: Bytes,
+    pub range: Range<usize>,
+}
+
+impl Extent {
+    fn adjoins(&self, next: &Self) -> bool {
+        self.buffer.as_ptr() == next.buffer.as_ptr() && self.range.end == next.range.start
+    }
+}
+
 pub(crate) struct Packer<'a> {
     objects: &'a Objects,
     id: ShardId,
@@ -23,8 +36,8 @@ pub(crate) struct Packer<'a> {
     reused: HashMap<PackId, u32>,
     /// The chunks that this save has packed, so that a repeat is stored once.
     packed: HashMap<Digest, Chunk>,
-    /// The pack being filled: where in `packs` it is, and its chunks.
-    open: Option<(u32, Vec<Bytes>)>,
+    /// The pack being filled: where in `packs` it is, and its bytes.
+    open: Option<(u32, Vec<Extent>)>,
     in_flight: VecDeque<Pending<()>>,
     /// The names of the packs sent so far.
     sent: Vec<String>,
@@ -69,7 +82,7 @@ impl<'a> Packer<'a> {
     pub fn add(
         &mut self,
         content: Content,
-        mut read: impl FnMut(Range<usize>) -> Result<Bytes>,
+        mut read: impl FnMut(Range<usize>) -> Result<Extent>,
     ) -> Result<()> {
         let (len, chunk_bytes) = (content.tensor.byte_len(), content.chunk_bytes());
         let chunks = (0..len)
@@ -80,8 +93,8 @@ impl<'a> Packer<'a> {
         Ok(())
     }
 
-    fn place(&mut self, bytes: Bytes) -> Result<Chunk> {
-        let digest = Digest::of(&bytes);
+    fn place(&mut self, extent: Extent) -> Result<Chunk> {
+        let digest = Digest::of(&extent.buffer[extent.range.clone()]);
         if let Some(&chunk) = self.packed.get(&digest) {
             return Ok(chunk);
         }
@@ -93,15 +106,18 @@ impl<'a> Packer<'a> {
             });
             return Ok(Chunk(index, offset as u32, digest));
         }
-        let (index, chunks) = self.open.get_or_insert_with(|| {
+        let (index, extents) = self.open.get_or_insert_with(|| {
             let name = PackId { shard: self.id, index: self.sent.len() as u64 };
             self.packs.push(Pack { name, bytes: 0 });
             (next, Vec::new())
         });
         let pack = &mut self.packs[*index as usize];
         let chunk = Chunk(*index, pack.bytes as u32, digest);
-        pack.bytes += bytes.len() as u64;
-        chunks.push(bytes);
+        pack.bytes += extent.range.len() as u64;
+        match extents.last_mut() {
+            Some(last) if last.adjoins(&extent) => last.range.end = extent.range.end,
+            _ => extents.push(extent),
+        }
         self.packed.insert(digest, chunk);
         if pack.bytes >= PACK_BYTES {
             self.send()?;
@@ -110,10 +126,11 @@ impl<'a> Packer<'a> {
     }
 
     fn send(&mut self) -> Result<()> {
-        let Some((index, chunks)) = self.open.take() else { return Ok(()) };
+        let Some((index, extents)) = self.open.take() else { return Ok(()) };
         self.drain(PACKS_IN_FLIGHT - 1)?;
         let name = self.packs[index as usize].name.to_string();
-        self.in_flight.push_back(self.objects.start_put(&name, chunks.into_iter().collect()));
+        let payload = extents.into_iter().map(|Extent { buffer, range }| buffer.slice(range));
+        self.in_flight.push_back(self.objects.start_put(&name, payload.collect()));
         self.sent.push(name);
         Ok(())
     }
