@@ -24,6 +24,8 @@ use crate::vigil::Vigils;
 use crate::{Config, rendezvous, uplink, vigil};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
+/// Reports cost more than all else that an idle node does, so a calm one skips two in three.
+const CALM_REPORT_AFTER: Duration = Duration::from_millis(250);
 /// A longer gap between samples was our own pause, which counts against no rank.
 const LONGEST_GAP: Duration = Duration::from_millis(250);
 /// Slots are remembered after their end, so that a late order cannot start one twice.
@@ -55,6 +57,7 @@ pub(crate) struct Daemon {
     events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
     reports: watch::Sender<Report>,
     last_sample: Instant,
+    last_report: Instant,
     newest_pid: Option<u32>,
 }
 
@@ -90,6 +93,7 @@ impl Daemon {
             events: mpsc::channel(1024),
             reports: watch::Sender::new(identity),
             last_sample: Instant::now(),
+            last_report: Instant::now(),
             newest_pid: None,
         };
         daemon.adopt()?;
@@ -134,12 +138,15 @@ impl Daemon {
                 _ = samples.tick() => None,
             };
             // Before the event, whose ages are as of now.
-            self.sample(event.is_none());
+            let is_tick = event.is_none();
+            self.sample(is_tick);
             if let Some(event) = event {
                 self.hear(event);
             }
             self.launch_what_is_missing().await;
-            self.report();
+            if !is_tick || !self.is_calm() || self.last_report.elapsed() >= CALM_REPORT_AFTER {
+                self.report();
+            }
         }
         self.launcher.shared_memory.keep_only(|_| false);
     }
@@ -230,7 +237,14 @@ impl Daemon {
         })
     }
 
-    fn report(&self) {
+    /// Nothing is being timed that a verdict could be waiting for.
+    fn is_calm(&self) -> bool {
+        self.vigils.watch().peers.is_empty()
+            && self.kept.iter().all(|kept| kept.is_history() || kept.is_calm())
+    }
+
+    fn report(&mut self) {
+        self.last_report = Instant::now();
         self.reports.send_modify(|report| {
             report.peers = self.probes.report();
             report.owners = self.owners.report();

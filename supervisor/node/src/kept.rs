@@ -92,6 +92,11 @@ impl Kept {
         !self.is_wanted && !self.has_keeper() && self.is_gone() && is_old
     }
 
+    pub fn is_calm(&self) -> bool {
+        let has_settled = self.state.exit.is_none() && self.state.age >= LINGER;
+        has_settled && self.vitals.as_ref().is_some_and(Vitals::is_calm)
+    }
+
     pub fn unkillable(&self) -> Option<u32> {
         self.state.pid.filter(|_| !self.is_gone() && self.overdue >= UNKILLABLE_AFTER)
     }

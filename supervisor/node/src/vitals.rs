@@ -144,6 +144,15 @@ impl Vitals {
         }
     }
 
+    /// No age that a timeout applies to is anywhere near the shortest timeout.
+    pub fn is_calm(&self) -> bool {
+        const BRIEF: Duration = Duration::from_millis(400);
+        let mut counters = self.snapshot.counters.iter().zip(&self.counter_ages);
+        self.members.values().all(|member| member.stopped_for.is_none())
+            && (self.snapshot.heartbeat.is_none() || self.heartbeat_age < BRIEF)
+            && counters.all(|(it, age)| it.entered == it.finished || age.either < BRIEF)
+    }
+
     /// The fields of a report that it knows.
     pub fn report(&self) -> Process {
         let stopped = self.members.iter().filter_map(|(pid, member)| {

@@ -8,9 +8,8 @@ use crate::{Kind, NodeName, Short};
 
 pub(super) fn down(scene: &Scene) -> Option<Verdict> {
     let timeout = scene.job.spec.timeouts.silent;
-    if scene.job.nodes().nth(1).is_none() {
-        return None;
-    }
+    // A job on one node has no link.
+    scene.job.nodes().nth(1)?;
     let mut cuts = scene.nodes.cuts(scene.now, timeout);
     cuts.retain(|cut| scene.job.needs_link(cut.from, cut.to));
     let longest = cuts.iter().map(|cut| cut.age).max()?;
