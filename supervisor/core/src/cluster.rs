@@ -219,7 +219,8 @@ impl Cluster {
         let job = self.stored.get(&run).or(self.ended.get(&run))?;
         let unwatched = Watch::default();
         let (watch, now) = (self.watches.get(&run).unwrap_or(&unwatched), self.now.steady);
-        Some(watch.scene(job, &self.nodes, now).status(watch.hold_left(job, now)))
+        let status = watch.scene(job, &self.nodes, now).status(watch.hold_left(job, now));
+        Some(status.amended_by(self.draft.get(&run).unwrap_or(job)))
     }
 
     /// Every run that is remembered, oldest first.

@@ -8,7 +8,9 @@ use serde::Serialize;
 use crate::nodes::{FRESH, Nodes};
 use crate::signal::Checkpoint;
 use crate::verdict::Scene;
-use crate::{Epoch, Member, NodeName, Outcome, Part, Phase, Rank, RunId};
+use crate::{Epoch, Job, Member, NodeName, Outcome, Part, Phase, Rank, RunId};
+
+const ENDING: &str = "its processes are ending";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JobStatus {
@@ -87,6 +89,24 @@ impl fmt::Display for NodeState {
     }
 }
 
+impl JobStatus {
+    /// Ranks are ended without waiting for the store, and a job without them is not running.
+    pub(crate) fn amended_by(self, draft: &Job) -> Self {
+        match self.state {
+            JobState::Running if draft.is_over() => Self {
+                state: JobState::Waiting,
+                reason: Some(ENDING.into()),
+                is_ending: true,
+                ..self
+            },
+            JobState::Running if !draft.open.is_empty() => {
+                Self { state: JobState::Recovering, ..self }
+            }
+            _ => self,
+        }
+    }
+}
+
 impl Nodes {
     pub(crate) fn status(&self, now: Duration, member: &Member) -> NodeStatus {
         /// What counts as heard where no job's timeout says.
@@ -152,7 +172,7 @@ impl Scene<'_> {
             (Phase::Ended(Outcome::Failed(why)), _) => (JobState::Failed, Some(why.clone())),
             (Phase::Ended(Outcome::Stopped(why)), _) => (JobState::Stopped, Some(why.clone())),
             // A final state promises that its processes are gone.
-            (Phase::Ending(_), _) => (JobState::Waiting, Some("its processes are ending".into())),
+            (Phase::Ending(_), _) => (JobState::Waiting, Some(ENDING.into())),
             // A controller that has only just started has yet to hear its nodes.
             (Phase::Waiting(_), _) if self.job.epoch == Epoch(0) && self.now < FRESH => {
                 (under_way, None)

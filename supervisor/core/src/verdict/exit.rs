@@ -48,7 +48,11 @@ pub(crate) fn blame_exits(exits: &[(Culprit, &Exit)]) -> Option<Verdict> {
 }
 
 pub(super) fn last_lines(exit: &Exit) -> impl Iterator<Item = String> {
-    exit.last_lines.iter().map(|line| format!("| {line}"))
+    // What SIGKILL interrupts is seldom its cause.
+    let shown = if exit.how == Ending::Signal(9) { 2 } else { usize::MAX };
+    exit.last_lines[exit.last_lines.len().saturating_sub(shown)..]
+        .iter()
+        .map(|line| format!("| {line}"))
 }
 
 fn as_victim(rank: &Culprit, exit: &Exit) -> String {

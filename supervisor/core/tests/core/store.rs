@@ -15,7 +15,7 @@ fn with_the_store_down_a_broken_ring_is_ended_and_nothing_is_started() {
     stage.exit(1, Ending::Code(1));
     stage.pass(4000.0);
     assert!(!stage.rank(0).is_alive());
-    assert_eq!(stage.nodes[0].processes.len(), 2);
+    assert_eq!((stage.nodes[0].processes.len(), stage.job().state), (2, JobState::Recovering));
 
     stage.is_store_down = false;
     stage.pass(1.0);
@@ -29,7 +29,7 @@ fn with_the_store_down_a_job_can_still_be_stopped() {
     stage.is_store_down = true;
     stage.command(Command::Stop { run: RUN, reason: String::new() });
     stage.pass(0.2);
-    assert!(!stage.rank(0).is_alive());
+    assert!(!stage.rank(0).is_alive() && stage.job().is_ending);
 
     stage.is_store_down = false;
     stage.pass(0.1);
