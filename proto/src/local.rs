@@ -9,6 +9,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use tokio_stream::wrappers::UnixListenerStream;
@@ -37,10 +38,23 @@ pub fn connect(socket: &Path) -> io::Result<tokio::net::UnixStream> {
 
 /// A gRPC channel that connects on first use, and again on the first use after a break.
 pub fn channel(socket: &Path) -> Channel {
+    open(Endpoint::from_static("http://localhost"), socket)
+}
+
+/// A [`channel`] whose streams also break when the other side is frozen for 5 s.
+pub fn watchful_channel(socket: &Path) -> Channel {
+    let endpoint = Endpoint::from_static("http://localhost")
+        .http2_keep_alive_interval(Duration::from_secs(2))
+        .keep_alive_timeout(Duration::from_secs(3))
+        .keep_alive_while_idle(true);
+    open(endpoint, socket)
+}
+
+fn open(endpoint: Endpoint, socket: &Path) -> Channel {
     let socket = socket.to_owned();
     let connector =
         tower::service_fn(move |_| std::future::ready(connect(&socket).map(TokioIo::new)));
-    Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector)
+    endpoint.connect_with_connector_lazy(connector)
 }
 
 fn by_short_path<T>(socket: &Path, open: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use std::time::Duration;
 use ringkeeper_host::process::Identity;
 use ringkeeper_host::{Home, Lock};
 use ringkeeper_proto::local;
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
@@ -127,9 +129,11 @@ async fn run_node(home: Home, name: Option<String>, is_service: bool) -> Result<
         gpus: gpus::share(&gpus::of_machine(&settings), index, settings.local_nodes),
         is_spare: settings.is_spare,
         program: program().into(),
-        controller: local::channel(&home.controller_socket()),
+        controller: local::watchful_channel(&home.controller_socket()),
         revive_controller: Box::new(move || {
             if !is_service && index == 0 {
+                // It may only be stopped.
+                Lock::holder(&home.controller_lock()).inspect(|it| it.signal(Signal::CONT));
                 warn_unless(start_controller(&home));
             }
         }),
@@ -195,6 +199,7 @@ fn start(home: &Home, lock: &Path, arguments: &[&str]) -> io::Result<()> {
     }
     let log =
         File::options().create(true).append(true).open(home.daemon_log(&arguments.join("-")))?;
+    keep_descriptors_from_children();
     let mut command = tokio::process::Command::new(program());
     command.args(arguments).env(Home::VARIABLE, home.root()).current_dir("/");
     SECRET_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
@@ -203,6 +208,17 @@ fn start(home: &Home, lock: &Path, arguments: &[&str]) -> io::Result<()> {
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.as_std_mut().pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
     command.spawn().map(drop)
+}
+
+/// What we inherited, such as a caller's lock or pipe, must not live on in a daemon and its ranks.
+fn keep_descriptors_from_children() {
+    let Ok(listing) = fs::read_dir("/proc/self/fd") else { return };
+    for fd in listing.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        if fd > 2 {
+            // SAFETY: it was listed just now, and is only given a flag that all of ours have.
+            let _ = fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::CLOEXEC);
+        }
+    }
 }
 
 fn warn_unless(started: io::Result<()>) {

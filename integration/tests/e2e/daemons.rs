@@ -34,6 +34,28 @@ fn a_killed_controller_or_node_comes_back_and_still_supervises() {
 }
 
 #[test]
+fn a_frozen_controller_hangs_no_job() {
+    let lab = Lab::new();
+    let up = lab.up(&ring_job(&[]));
+    let before = lab.await_running_after(0);
+    freeze(daemons(lab.status()).unwrap()[0]);
+    kill(before.pids()[1]);
+    up.await_text("recovered from incident");
+    assert_eq!(lab.faults()[0].blame(), ("rank-exited", vec![(1, before.pids()[1])]));
+}
+
+#[test]
+fn down_says_when_it_cannot_know_that_ranks_are_gone() {
+    let lab = Lab::new();
+    lab.write("supervisor.toml", "command = ['sleep', '600']");
+    lab.run(["up", "--detach"]);
+    lab.await_running_after(0);
+    freeze(daemons(lab.status()).unwrap()[1]);
+    lab.await_job("the node to be missed", |job| job.state == "waiting");
+    assert!(lab.run(["down"]).stderr.contains("node n0 is not heard"));
+}
+
+#[test]
 fn a_pause_of_the_whole_machine_counts_against_nobody() {
     let lab = Lab::new();
     let _up = lab.up(&ring_job(&[]));

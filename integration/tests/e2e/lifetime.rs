@@ -1,6 +1,7 @@
 //! What a command started ends with it, or when it is told to.
 
 use std::fs;
+use std::process::Stdio;
 use std::time::Duration;
 
 use ringkeeper_integration::process::{freeze, interrupt, kill, terminate};
@@ -65,6 +66,17 @@ fn an_interrupt_lets_ranks_save_and_leaves_nothing() {
         assert_eq!(lab.processes(), [0; 0]);
         assert_eq!(lab.status().jobs[0].state, "stopped");
     }
+}
+
+#[test]
+fn an_interrupt_ends_an_up_whose_output_nobody_reads() {
+    let lab = Lab::new();
+    lab.write("supervisor.toml", shell_job(1, "seq 50000; exec sleep 600"));
+    let mut up = lab.command(["up"]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    wait_for("more than a pipe holds", || lab.logs().contains("50000").then_some(()));
+    interrupt(up.id());
+    wait_for("it to exit", || up.try_wait().unwrap());
+    assert!(up.wait().unwrap().success());
 }
 
 #[test]

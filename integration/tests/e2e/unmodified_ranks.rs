@@ -134,6 +134,12 @@ fn ranks_may_finish_at_their_own_pace_in_the_environment_of_up() {
 }
 
 #[test]
+fn a_line_that_is_never_finished_is_shown() {
+    let lab = Lab::new();
+    lab.up(&shell_job(1, "printf Loading...; exec sleep 600")).await_text("[rank 0] Loading...");
+}
+
+#[test]
 fn prepare_runs_once_before_the_first_launch() {
     let lab = Lab::new();
     let prepare = "prepare = ['sh', '-c', 'echo x >> prepared']";

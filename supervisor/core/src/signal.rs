@@ -87,6 +87,15 @@ pub struct Exit {
     pub last_lines: Vec<String>,
 }
 
+impl Exit {
+    /// Its last words say, as gloo, NCCL or the C library put it, that the other side went away.
+    pub(crate) fn complains_of_a_peer(&self) -> bool {
+        const COMPLAINTS: [&str; 3] = ["reset by peer", "closed by peer", "remote process exited"];
+        let complains = |line: &String| COMPLAINTS.iter().any(|words| line.contains(words));
+        self.how.may_be_a_consequence() && self.last_lines.iter().any(complains)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ending {
     Code(i32),

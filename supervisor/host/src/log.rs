@@ -14,6 +14,8 @@ use std::{fmt, mem};
 /// A log that outgrows this becomes `NAME.old`, in place of the one before.
 const LARGEST: u64 = 16 << 20;
 
+const GAP: &str = "[lines are missing here: the log was rotated faster than it was read]";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Line {
     /// RFC 3339 with milliseconds, which sorts as text.
@@ -163,9 +165,15 @@ impl Iterator for Reader {
             let successor = self.successor()?;
             // Lines may have been added between our last read and the rotation.
             if self.file.as_mut().is_none_or(|file| file.fill_buf().is_ok_and(<[u8]>::is_empty)) {
+                let is_ours = |older: File| Position::start_of(&older).file == self.position.file;
+                let has_gap =
+                    self.file.is_some() && !File::open(old(&self.path)).is_ok_and(is_ours);
                 self.position = Position::start_of(&successor);
                 self.file = Some(BufReader::new(successor));
                 self.partial.clear();
+                if has_gap {
+                    return Some(Line::now(true, false, GAP.into()));
+                }
             }
         }
     }
@@ -247,6 +255,18 @@ fn old(path: &Path) -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_reader_that_falls_a_whole_log_behind_is_told() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("rank-0.log");
+        let (mut writer, mut reader) = (Writer::new(path.clone()), Reader::new(path));
+        let line = format!("{}\n", Line::now(false, false, "x".repeat(1 << 20)));
+        writer.write_all(line.as_bytes()).unwrap();
+        assert!(reader.next().is_some());
+        (0..40).for_each(|_| writer.write_all(line.as_bytes()).unwrap());
+        assert_eq!(reader.filter(|line| line.text == GAP).count(), 1);
+    }
 
     #[test]
     fn a_follower_misses_nothing_across_rotations_and_the_log_stays_bounded() {

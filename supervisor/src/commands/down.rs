@@ -1,6 +1,7 @@
 //! `supervisor down`
 
 use ringkeeper_host::Home;
+use ringkeeper_proto::operator::{Node, Status};
 use tokio::time::sleep;
 
 use crate::client::{Client, POLL, has_ended, named};
@@ -16,7 +17,8 @@ pub struct Args {
 
 pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let client = Client::new(home);
-    let mut jobs = named(client.status(false).await?.jobs, args.job.as_deref())?;
+    let Status { jobs, nodes, controller } = client.status(false).await?;
+    let mut jobs = named(jobs, args.job.as_deref())?;
     jobs.retain(|job| !has_ended(job));
     if jobs.is_empty() {
         print::line("Nothing to stop.");
@@ -32,6 +34,15 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
             sleep(POLL).await;
         }
         print::line(format_args!("Stopped {}.", print::plain(&job.name)));
+    }
+    let is_unheard = |node: &&Node| {
+        controller.is_some() && matches!(node.state.as_str(), "lost" | "unreachable")
+    };
+    for node in nodes.iter().filter(is_unheard) {
+        print::to_stderr(format_args!(
+            "warning: node {} is not heard; any ranks there end once it is",
+            print::plain(&node.name)
+        ));
     }
     client.await_retirement().await;
     Ok(())

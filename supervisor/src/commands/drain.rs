@@ -48,6 +48,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
         print::line(format_args!("{name} is forgotten."));
     } else {
         client.call(async |api| api.drain(request()).await).await?;
+        print::to_stderr(format_args!("Waiting up to {} for ranks to leave {name}.", args.timeout));
         let vacated = async {
             while matches!(
                 state(&client.status(false).await?).as_deref(),

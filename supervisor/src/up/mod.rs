@@ -28,6 +28,8 @@ use crate::print::{self, plain};
 /// How long `--detach` waits to see the job launched. Loading can take far longer.
 const LAUNCH_WITHIN: Duration = Duration::from_secs(3);
 
+const LAST_LINES_WITHIN: Duration = Duration::from_secs(2);
+
 #[derive(clap::Args)]
 #[command(after_help = "Example: supervisor up examples/llm/job.toml --var port=8001")]
 pub struct Args {
@@ -67,8 +69,10 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
 
     let terminal = Terminal::open(home.run_logs(receipt.run), receipt.existing);
     let name = plain(&job.spec().name);
+    let mut was_interrupted = false;
     let interrupted = async {
         signalled().await;
+        was_interrupted = true;
         if receipt.existing {
             terminal.say(format!("{name} goes on; stop it with `supervisor down`"));
             return Ok(());
@@ -97,7 +101,12 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
             ended.and_then(verdict)
         }
     };
-    terminal.close();
+    // Whoever reads our output may have stopped doing so.
+    tokio::select! {
+        _ = tokio::task::spawn_blocking(|| terminal.close()) => {}
+        () = signalled() => {}
+        () = tokio::time::sleep(LAST_LINES_WITHIN), if was_interrupted => {}
+    }
     outcome
 }
 
@@ -134,7 +143,10 @@ async fn detach(client: &Client<'_>, receipt: Receipt, job: &Loaded) -> Result<(
     let say = |text: String| terminal::announce(&text);
     let launched = follow(client, receipt.run, say, |seen| has_ended(seen) || is_launched(seen));
     if let Ok(seen) = timeout(LAUNCH_WITHIN, launched).await {
-        verdict(seen?)?;
+        let seen = seen?;
+        if has_ended(&seen) {
+            return verdict(seen);
+        }
     }
     print::line(
         "Detached. See `supervisor status` and `supervisor logs`; stop with `supervisor down`.",

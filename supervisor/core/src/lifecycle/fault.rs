@@ -47,6 +47,7 @@ impl Turn<'_> {
         let Some(backoff) = self.job.streak.charge(attempt, budget) else {
             return self.give_up(match budget {
                 0 => "`restart.budget` is 0".into(),
+                1 => "its one restart made no progress (`restart.budget`)".into(),
                 _ => format!("{budget} restarts in a row made no progress (`restart.budget`)"),
             });
         };

@@ -1,10 +1,14 @@
 //! `rank-exited`, and who among several dead ranks died first.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use super::{Scene, Seen, Verdict, silence};
 use crate::signal::{Ending, Exit};
 use crate::{Culprit, Kind};
+
+/// How long a program may take from its error to its exit. Python with torch takes about a second.
+const TEARDOWN: Duration = Duration::from_secs(3);
 
 pub(super) fn exited(scene: &Scene) -> Option<Verdict> {
     let exits: Vec<_> = scene
@@ -26,12 +30,17 @@ pub(super) fn exited(scene: &Scene) -> Option<Verdict> {
         frozen.evidence.extend(exits.iter().map(|(rank, exit)| as_victim(rank, exit)));
         return Some(frozen);
     }
-    Some(verdict)
+    // A rank that fails may close its connections well before its process ends.
+    let awaits_culprit = exits.iter().all(|(_, exit)| exit.complains_of_a_peer())
+        && scene.known().any(|seen| seen.process.is_alive())
+        && verdict.age < TEARDOWN;
+    (!awaits_culprit).then_some(verdict)
 }
 
-/// Blames every rank that no peer's death can explain, or else the one that died first.
+/// Blames every rank that no peer's death can explain, or else the first to die of its own cause.
 pub(crate) fn blame_exits(exits: &[(Culprit, &Exit)]) -> Option<Verdict> {
-    let (first, first_exit) = exits.iter().min_by_key(|(_, exit)| Reverse(exit.age))?;
+    let (first, first_exit) =
+        exits.iter().min_by_key(|(_, exit)| (exit.complains_of_a_peer(), Reverse(exit.age)))?;
     let any_struck = exits.iter().any(|(_, exit)| !exit.how.may_be_a_consequence());
     let (culprits, victims): (Vec<_>, Vec<_>) = exits.iter().partition(|(rank, exit)| {
         if any_struck { !exit.how.may_be_a_consequence() } else { rank == first }

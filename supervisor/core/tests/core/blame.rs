@@ -39,6 +39,21 @@ fn a_victim_that_is_reported_first_is_cleared_when_the_killed_rank_is() {
 }
 
 #[test]
+fn a_rank_whose_peer_hung_up_waits_for_that_peer_to_finish_dying() {
+    for (peer_dies, culprit) in [(true, 2), (false, 0)] {
+        let mut stage = three_ranks();
+        stage.exit(0, Ending::Code(1));
+        stage.rank(0).exit.as_mut().unwrap().last_lines = vec!["Connection reset by peer".into()];
+        stage.pass(1.5);
+        if peer_dies {
+            stage.exit(2, Ending::Code(1));
+        }
+        stage.pass(1.5);
+        assert_eq!(stage.blames(), [(Kind::RankExited, vec![culprit])]);
+    }
+}
+
+#[test]
 fn peers_that_give_up_on_a_frozen_rank_are_its_victims() {
     let mut stage = three_ranks();
     freeze(&mut stage, 2);

@@ -18,6 +18,7 @@ const READ: usize = 16 << 10;
 const BACKLOG: usize = 1024;
 const LAST_LINES: usize = 20;
 const LAST_LINE_CHARS: usize = 400;
+const SHOW_UNFINISHED_AFTER: Duration = Duration::from_secs(1);
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
 
 pub(super) struct Output {
@@ -62,7 +63,13 @@ impl Output {
             Some((pipe, _)) => drop(pipe.readable().await),
             None => std::future::pending().await,
         };
+        let is_unfinished =
+            self.streams.iter().flatten().any(|(_, splitter)| splitter.is_unfinished());
         let index = tokio::select! {
+            // It may be all that a rank which hangs has to say.
+            () = tokio::time::sleep(SHOW_UNFINISHED_AFTER), if is_unfinished => {
+                return (0..2).for_each(|index| self.end_line(index, Splitter::is_unfinished));
+            }
             () = readable(&self.streams[0]) => 0,
             () = readable(&self.streams[1]) => 1,
         };
@@ -78,10 +85,7 @@ impl Output {
             // Past the runtime, which may not have noticed yet that there is more.
             let read = |pipe: &Receiver, bytes: &mut [u8]| Ok(rustix::io::read(pipe, bytes)?);
             (0..PIPE_HOLDS / READ).all(|_| self.read(index, read));
-            if let Some((_, splitter)) = &mut self.streams[index] {
-                let rest = splitter.finish();
-                self.record(index, rest);
-            }
+            self.end_line(index, |_| true);
         }
         self.last_lines.iter().cloned().collect()
     }
@@ -91,6 +95,13 @@ impl Output {
         self.drain();
         drop(self.to_disk);
         let _ = self.scribe.join();
+    }
+
+    fn end_line(&mut self, index: usize, is_due: impl Fn(&Splitter) -> bool) {
+        if let Some((_, splitter)) = self.streams[index].as_mut().filter(|(_, it)| is_due(it)) {
+            let rest = splitter.finish();
+            self.record(index, rest);
+        }
     }
 
     /// Says whether there was anything.
@@ -146,6 +157,8 @@ struct Split {
 struct Splitter {
     pending: Vec<u8>,
     after_return: bool,
+    /// A carriage return has been seen since the last line feed.
+    is_bar: bool,
 }
 
 impl Splitter {
@@ -153,8 +166,11 @@ impl Splitter {
         let mut lines = Vec::new();
         for &byte in bytes {
             match byte {
-                b'\n' => lines.push(self.cut(false)),
-                b'\r' => self.after_return = !self.pending.is_empty(),
+                b'\n' => {
+                    lines.push(self.cut(false));
+                    self.is_bar = false;
+                }
+                b'\r' => (self.after_return, self.is_bar) = (!self.pending.is_empty(), true),
                 _ => {
                     let is_inside_character = byte & 0xc0 == 0x80;
                     let longest = LONGEST_LINE + if is_inside_character { 4 } else { 0 };
@@ -166,6 +182,10 @@ impl Splitter {
             }
         }
         lines
+    }
+
+    fn is_unfinished(&self) -> bool {
+        !self.pending.is_empty() && !self.is_bar
     }
 
     fn finish(&mut self) -> Vec<Split> {
