@@ -4,4 +4,5 @@ mod access;
 mod both;
 mod election;
 mod etcd_keys;
+mod formats;
 mod rig;
