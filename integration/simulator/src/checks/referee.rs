@@ -45,9 +45,16 @@ impl Referee {
     }
 
     pub fn see_offered(&mut self, now: Duration, term: u64, commit: &Commit) {
+        /// Far more than a storm causes. A core that runs away must fail its run, not prolong it.
+        const MOST_INCIDENTS: usize = 1000;
         for incident in &commit.incidents {
             self.detected.entry((term, incident.id)).or_insert(now);
         }
+        self.demand(
+            self.detected.len() <= MOST_INCIDENTS,
+            Promise::Progress,
+            format_args!("incidents never cease"),
+        );
     }
 
     /// Returns the job's nodes, by rank.
