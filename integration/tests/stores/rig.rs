@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringkeeper_control::{Candidate, EtcdSettings, Leadership, Store, Term};
+use ringkeeper_control::{Candidate, EtcdSettings, Leadership, Store, StoreError, Term};
 use ringkeeper_core::spec::{JobFile, Setting};
 use ringkeeper_core::{
     Cluster, Commit, Epoch, Incident, Input, Job, Kind, Ledger, Member, NodeName, Now, Origin,
@@ -97,11 +97,12 @@ impl Controller {
     pub async fn commit(&self, commit: Commit) {
         eventually("a commit", async || {
             match self.store.commit(self.term(), commit.clone()).await {
-                Err(away @ ringkeeper_control::StoreError::Etcd { .. }) => Err(away.to_string()),
-                answer => Ok(answer.unwrap()),
+                Err(away @ StoreError::Etcd { .. }) => Err(away.to_string()),
+                answer => Ok(answer),
             }
         })
         .await
+        .unwrap()
     }
 }
 
