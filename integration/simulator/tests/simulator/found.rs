@@ -101,3 +101,14 @@ fn a_cut_across_a_mesh_in_a_large_cluster_is_named() -> Outcome {
     assert_eq!(Vec::from_iter(world.faults().map(|incident| incident.kind)), [Kind::LinkDown]);
     Ok(())
 }
+
+#[test]
+fn a_node_that_is_cut_off_in_a_large_cluster_is_given_up_at_once() -> Outcome {
+    let mut world = world(18, "nodes = 6\ntopology = 'ring'");
+    world.settle()?;
+    world.inflict(Fault::Isolate(Plane::Ring, 0), FOR_GOOD);
+    world.run_for(ms(3500))?;
+    world.settle()?;
+    assert_eq!(world.faults().count(), 1);
+    Ok(())
+}

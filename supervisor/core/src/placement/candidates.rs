@@ -20,7 +20,7 @@ pub(super) struct Candidate<'a> {
 pub(super) enum Fitness {
     Fit,
     Spare,
-    /// In quarantine, or drained with the job still on it.
+    /// In quarantine, cut off from several nodes, or drained with the job still on it.
     LastResort,
 }
 

@@ -38,8 +38,16 @@ impl<'a> Placer<'a> {
     /// The largest ring of sound nodes, or else the largest with any, or why there can be none.
     pub fn choose(&self) -> Result<Choice<'a>, String> {
         let spec = &self.job.spec;
-        let (candidates, mut obstacles) = self.candidates();
+        let (mut candidates, mut obstacles) = self.candidates();
         let cuts = self.nodes.cut_pairs(self.now, spec.timeouts.silent);
+        if !self.nodes.members.are_a_mesh() {
+            // Most links are not probed, and a node that has lost two has likely lost the rest.
+            for Candidate { report, fitness, .. } in &mut candidates {
+                if cuts.iter().filter(|(a, b)| [a, b].contains(&&report.name)).count() > 1 {
+                    *fitness = Fitness::LastResort;
+                }
+            }
+        }
         let arranger = Arranger { homes: &self.job.homes, cuts: &cuts, topology: spec.topology };
         for worst in [Fitness::Spare, Fitness::LastResort] {
             for size in spec
