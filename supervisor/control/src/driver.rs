@@ -131,6 +131,7 @@ impl Driver {
             Request::AttachNode(report, orders) => {
                 tracing::info!(node = %report.name, pid = report.pid, "a node has attached");
                 let node = report.name.clone();
+                self.cluster.attach(&report);
                 self.step(Input::Node(report));
                 self.subscribers.attach_node(&self.cluster, node, orders);
             }

@@ -151,6 +151,11 @@ impl Cluster {
         self.uncommitted()
     }
 
+    /// This daemon is the one that will get its node's orders. Call it before its first report.
+    pub fn attach(&mut self, first: &Report) {
+        self.nodes.attach(first);
+    }
+
     /// Adds a run, which the next step offers to the store.
     pub fn submit(&mut self, spec: JobSpec, origin: Origin) -> Result<Submitted, Refusal> {
         if let Some(namesake) = self.draft.values().find(|job| job.spec.name == spec.name) {

@@ -17,6 +17,8 @@ pub(crate) const TOGETHER: Duration = Duration::from_millis(250);
 #[derive(Debug, Default)]
 pub(crate) struct Nodes {
     heard: BTreeMap<NodeName, Heard>,
+    /// The incarnation of each node's newest daemon. Those before it may still have reports under way.
+    attached: BTreeMap<NodeName, u64>,
     /// When daemons that have since been replaced last heard each node.
     hearsay: BTreeMap<NodeName, Duration>,
     pub members: Members,
@@ -56,9 +58,19 @@ impl Nodes {
         Self { members, ..Self::default() }
     }
 
+    pub fn attach(&mut self, first: &Report) {
+        self.attached.insert(first.name.clone(), first.incarnation);
+    }
+
     /// Takes a report, and says whether it holds news that should not wait for the next tick.
     pub fn hear(&mut self, now: Duration, report: Report) -> bool {
-        let Some(last) = self.heard.get_mut(&report.name) else {
+        let last = self.heard.get_mut(&report.name);
+        if last.as_ref().is_none_or(|last| last.report.incarnation != report.incarnation)
+            && self.attached.get(&report.name).is_some_and(|newest| *newest != report.incarnation)
+        {
+            return false;
+        }
+        let Some(last) = last else {
             self.members.enrol(&report);
             self.heard.insert(report.name.clone(), Heard { report, at: now });
             return true;

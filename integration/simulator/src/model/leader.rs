@@ -92,6 +92,7 @@ impl Leader {
         let Envelope { from, session: id, number, is_echo } = envelope;
         let is_attaching = self.sessions.get(&from).is_none_or(|session| session.id < id);
         if is_attaching {
+            self.cluster.attach(&report);
             let node = report.name.clone();
             self.sessions.insert(
                 from,

@@ -2,7 +2,7 @@
 
 use ringkeeper_core::{Command, Kind, NodeName, RunId};
 use ringkeeper_simulator::{
-    FOR_GOOD, Fault, JobShape, NodeShape, Plane, Program, Shape, Violation, World, ms,
+    FOR_GOOD, Fault, JobShape, NodeShape, Plane, Program, Shape, Violation, Weather, World, ms,
 };
 
 type Outcome = Result<(), Violation>;
@@ -111,4 +111,19 @@ fn a_node_that_is_cut_off_in_a_large_cluster_is_given_up_at_once() -> Outcome {
     world.settle()?;
     assert_eq!(world.faults().count(), 1);
     Ok(())
+}
+
+#[test]
+fn a_late_report_of_a_dead_daemon_does_not_have_its_ranks_started_again() -> Outcome {
+    let mut world = world(2, "nodes = 2");
+    world.settle()?;
+    world.set_weather(Weather { echoed: 100, ..Weather::FAIR });
+    world.run_for(ms(3000))?;
+    world.inflict(Fault::PowerCut(1), ms(10));
+    // A hold keeps the old plan in force, and each renewal has orders written anew.
+    for renewal in 0..200 {
+        world.command(Command::Hold(RUN, ms(10_000 + renewal)));
+        world.run_for(ms(10))?;
+    }
+    world.heal()
 }
