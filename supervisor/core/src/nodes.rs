@@ -1,6 +1,7 @@
 //! What is known of each node: its last report and when that came, and its standing as a member.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use crate::job::Seat;
@@ -16,7 +17,8 @@ pub(crate) const TOGETHER: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Default)]
 pub(crate) struct Nodes {
-    heard: BTreeMap<NodeName, Heard>,
+    /// Hashed, so that a heartbeat costs the same at any size, and unseeded, so that runs replay.
+    heard: HashMap<NodeName, Heard, BuildHasherDefault<DefaultHasher>>,
     /// The incarnation of each node's newest daemon. Those before it may still have reports under way.
     attached: BTreeMap<NodeName, u64>,
     /// When daemons that have since been replaced last heard each node.
@@ -99,6 +101,7 @@ impl Nodes {
         Some(&self.heard.get(node)?.report)
     }
 
+    /// In no particular order.
     pub fn reports(&self) -> impl Iterator<Item = &Report> {
         self.heard.values().map(|heard| &heard.report)
     }
@@ -128,7 +131,9 @@ impl Nodes {
             let peer = heard.report.peers.get(node)?;
             Some((witness, peer.was_heard.then_some(peer.silence + (now - heard.at))))
         });
-        accounts.collect()
+        let mut accounts: Vec<_> = accounts.collect();
+        accounts.sort();
+        accounts
     }
 
     /// In a large cluster, a controller that hears just one machine is most likely cut off itself,
@@ -168,6 +173,7 @@ impl Nodes {
                 }
             }
         }
+        cuts.sort_by_key(|cut| (cut.to, cut.from));
         cuts
     }
 
