@@ -28,9 +28,21 @@ pub(crate) struct Env {
 pub(crate) enum Event {
     Rings,
     Election,
-    Sample { machine: usize },
-    Downlink { machine: usize, message: Downlink },
-    Leader { term: u64, news: News },
+    Sample {
+        machine: usize,
+    },
+    /// A process there is due to die.
+    Attend {
+        machine: usize,
+    },
+    Downlink {
+        machine: usize,
+        message: Downlink,
+    },
+    Leader {
+        term: u64,
+        news: News,
+    },
     Land(Stamp, Rc<Commit>),
 }
 

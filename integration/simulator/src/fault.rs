@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringkeeper_core::signal::Ending;
 
 use crate::World;
-use crate::model::{Machine, Process};
+use crate::model::{Machine, Process, reset_peers};
 
 /// Machines go by their index, and processes by their pid.
 #[derive(Clone, Debug)]
@@ -44,7 +44,10 @@ impl World {
         let (now, until) = (self.env.now, self.env.now + lasting);
         let extend = |end: &mut Duration| *end = until.max(*end);
         match fault {
-            Fault::End(pid, how) => self.strike(pid, |process| process.doom(now, how, false)),
+            Fault::End(pid, how) => {
+                reset_peers(&mut self.env, &mut self.machines, pid);
+                self.strike(pid, |process| process.doom(now, how, false));
+            }
             Fault::Freeze(pid) => self.strike(pid, |process| extend(&mut process.frozen_until)),
             Fault::Hang(pid) => self.strike(pid, |process| extend(&mut process.hung_until)),
             Fault::PowerCut(machine) => {

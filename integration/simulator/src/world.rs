@@ -207,6 +207,7 @@ impl World {
                 env.after(TICK, Event::Sample { machine });
                 Machine::tick(machines, machine, env, leaders);
             }
+            Event::Attend { machine } => machines[machine].attend(env),
             Event::Downlink { machine, message } => machines[machine].receive(env, message),
             Event::Land(stamp, commit) => store.take(env, stamp, &commit),
             Event::Leader { term, news } => {

@@ -15,5 +15,5 @@ pub(crate) use leader::Leader;
 pub(crate) use machine::{Ails, Machine};
 pub(crate) use network::{Downlink, Network, Uplink};
 pub(crate) use process::{Process, Stage};
-pub(crate) use rings::move_rings;
+pub(crate) use rings::{move_rings, reset_peers};
 pub(crate) use store::{Reply, Stamp, Store};

@@ -25,6 +25,7 @@ pub(crate) struct Process {
     pub hung_until: Duration,
     pub exit: Option<Death>,
     pub is_dismissed: bool,
+    pub(super) last_words: Option<&'static str>,
     doom: Option<Death>,
     pub(super) vitals: Vitals,
 
@@ -79,6 +80,7 @@ impl Process {
             hung_until: Duration::ZERO,
             exit: None,
             is_dismissed: false,
+            last_words: None,
             doom: None,
             vitals: Vitals::default(),
             // What its environment says is as of its launch.

@@ -6,8 +6,8 @@ use ringkeeper_core::signal::Ending;
 use ringkeeper_core::{Epoch, Part, Rank, RunId};
 
 use super::{Machine, Process, Stage};
-use crate::env::Env;
-use crate::{Plane, ms};
+use crate::env::{Env, Event};
+use crate::{Plane, Program, ms};
 
 /// A rank that has its connections open. They sort into rings, each in rank order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,6 +52,35 @@ pub(crate) fn move_rings(env: &mut Env, machines: &mut [Machine]) {
     for (machine, has_news) in machines.iter_mut().zip(with_news) {
         if has_news || machine.processes.iter().any(|process| process.is_due_to_die(env.now)) {
             machine.attend(env);
+        }
+    }
+}
+
+/// A rank is about to die, and its peers follow so soon that their deaths race the verdict.
+pub(crate) fn reset_peers(env: &mut Env, machines: &mut [Machine], pid: u32) {
+    let find = |machine: &Machine| {
+        let rank =
+            machine.processes.iter().find(|it| it.pid == pid && it.is_rank() && it.is_alive())?;
+        let Program { uses_sdk, dies_with_peers, is_idle, .. } = rank.program;
+        (dies_with_peers && !uses_sdk && !is_idle)
+            .then_some((machine.id, (rank.slot.run, rank.epoch)))
+    };
+    let Some((origin, ring)) = machines.iter().find_map(find) else { return };
+    let now = env.now;
+    for machine in machines {
+        let is_peer = |it: &&mut Process| {
+            (it.slot.run, it.epoch) == ring
+                && it.pid != pid
+                && it.is_running(now)
+                && matches!(it.stage, Stage::InRing(_))
+        };
+        let hears_reset = env.carries(Plane::Ring, origin, machine.id);
+        for peer in machine.processes.iter_mut().filter(is_peer).filter(|_| hears_reset) {
+            // Deaths nearer than a message's delay can be put in order only by their last words.
+            let delay = env.dice.up_to(2 * env.weather.latency);
+            peer.last_words = (delay <= env.weather.latency).then_some("Connection reset by peer");
+            peer.doom(now + delay, Ending::Code(1), false);
+            env.after(delay, Event::Attend { machine: machine.id });
         }
     }
 }

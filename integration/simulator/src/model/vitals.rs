@@ -62,7 +62,7 @@ impl Process {
             how: exit.how.clone(),
             ordered: exit.ordered,
             age: vitals.dead_for,
-            last_lines: Vec::new(),
+            last_lines: self.last_words.into_iter().map(Into::into).collect(),
         });
         signal::Process {
             pid: Some(self.pid),

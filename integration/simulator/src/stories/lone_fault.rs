@@ -7,7 +7,7 @@ use ringkeeper_core::spec::Topology;
 use ringkeeper_core::{Command, Incident, Job, Kind, NodeName, Part, Rank, RunId};
 
 use crate::model::Process;
-use crate::{FOR_GOOD, Fault, Plane, Promise, Violation, World, ms};
+use crate::{FOR_GOOD, Fault, Plane, Promise, Violation, Weather, World, ms};
 
 /// What a verdict may take beyond its timeout.
 const SLACK: Duration = ms(500);
@@ -24,6 +24,8 @@ struct Expected {
 
 pub(super) fn tell(world: &mut World) -> Result<(), Violation> {
     world.settle()?;
+    let latency = ms(world.env.dice.one_of([5, 30]));
+    world.set_weather(Weather { latency, ..Weather::FAIR });
     let lull = world.env.dice.up_to(ms(200));
     world.run_for(lull)?;
     let Some(fault) = draw(world) else { return drain(world) };
@@ -65,9 +67,9 @@ fn draw(world: &mut World) -> Option<Fault> {
     let shows_a_hang =
         |it: &Process| it.is_rank() && it.program.has_counters() && it.has_busy_peers();
     let (one, other) = (world.any_machine(), world.any_machine());
-    Some(match world.env.dice.below(10) {
+    Some(match world.env.dice.below(11) {
         0 => Fault::End(world.any_pid(Process::is_rank)?, Ending::Signal(9)),
-        1 => Fault::End(world.any_pid(Process::is_rank)?, Ending::Code(1)),
+        1 | 9 => Fault::End(world.any_pid(Process::is_rank)?, Ending::Code(1)),
         2 => Fault::Freeze(world.any_pid(Process::is_rank)?),
         3 => Fault::Hang(world.any_pid(shows_a_hang)?),
         4 | 5 => Fault::PowerCut(one),
