@@ -153,7 +153,8 @@ impl Turn<'_> {
                 && (is_new && !outlived && !exit.ordered)
                 && (exit.how != Ending::SUCCESS || incident.culprits.contains(rank))
             {
-                gathering.exits.push((rank.clone(), exit.clone(), now));
+                let reported = now - self.nodes.silence(now, &rank.node);
+                gathering.exits.push((rank.clone(), exit.clone(), reported));
             }
         }
         if gathering.exits.len() == known {

@@ -39,6 +39,26 @@ fn a_victim_that_is_reported_first_is_cleared_when_the_killed_rank_is() {
 }
 
 #[test]
+fn a_death_that_is_reported_during_a_commit_keeps_its_date() {
+    let mut stage = Stage::new(2, "nodes = 2");
+    stage.unheard.insert(1);
+    stage.exit(1, Ending::Code(1));
+    stage.pass(0.1);
+    stage.exit(0, Ending::Code(1));
+    stage.is_store_down = true;
+    stage.pass(0.1);
+
+    // One report of the first death gets through, and is old by the time that it is weighed.
+    stage.heal();
+    stage.pass(0.1);
+    stage.unheard.insert(1);
+    stage.pass(0.1);
+    stage.is_store_down = false;
+    stage.pass(0.2);
+    assert_eq!(stage.blames(), [(Kind::RankExited, vec![1])]);
+}
+
+#[test]
 fn a_rank_whose_peer_hung_up_waits_for_that_peer_to_finish_dying() {
     for (peer_dies, culprit) in [(true, 2), (false, 0)] {
         let mut stage = three_ranks();
