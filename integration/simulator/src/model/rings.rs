@@ -7,7 +7,7 @@ use ringkeeper_core::{Epoch, Part, Rank, RunId};
 
 use super::{Machine, Process, Stage};
 use crate::env::{Env, Event};
-use crate::{Plane, Program, ms};
+use crate::{Plane, Program};
 
 /// A rank that has its connections open. They sort into rings, each in rank order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,13 +76,19 @@ pub(crate) fn reset_peers(env: &mut Env, machines: &mut [Machine], pid: u32) {
         };
         let hears_reset = env.carries(Plane::Ring, origin, machine.id);
         for peer in machine.processes.iter_mut().filter(is_peer).filter(|_| hears_reset) {
-            // Deaths nearer than a message's delay can be put in order only by their last words.
-            let delay = env.dice.up_to(2 * env.weather.latency);
-            peer.last_words = (delay <= env.weather.latency).then_some("Connection reset by peer");
-            peer.doom(now + delay, Ending::Code(1), false);
-            env.after(delay, Event::Attend { machine: machine.id });
+            die_of_reset(env, machine.id, peer);
         }
     }
+}
+
+fn die_of_reset(env: &mut Env, machine: usize, rank: &mut Process) {
+    let delay = env.dice.up_to(2 * env.weather.latency);
+    // Deaths nearer than a message's delay can be put in order only by their last words.
+    if delay <= env.weather.latency {
+        rank.last_words = Some("Connection reset by peer");
+    }
+    rank.doom(env.now + delay, Ending::Code(1), false);
+    env.after(delay, Event::Attend { machine });
 }
 
 /// Takes one rank a stage nearer to the newest ring that it knows of, and says if it did.
@@ -139,7 +145,7 @@ fn pass_collective(env: &mut Env, machines: &mut [Machine], ring: &[Member]) -> 
         } else if is_reset && program.uses_sdk {
             (rank.stage, has_broken) = (Stage::Broken, true);
         } else if is_reset && program.dies_with_peers {
-            rank.doom(env.now + env.dice.up_to(ms(100)), Ending::Code(1), false);
+            die_of_reset(env, member.machine, rank);
         } else {
             rank.entered = rank.finished + 1;
         }
