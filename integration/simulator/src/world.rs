@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringkeeper_core::{Command, Incident, Kind, Origin, Owner, Part, Rank, RunId};
+use ringkeeper_core::{Command, Incident, Kind, Origin, Owner, RunId};
 
 use crate::checks::{self, Promise, Violation};
 use crate::dice::Dice;
@@ -148,14 +148,6 @@ impl World {
             .incidents
             .values()
             .filter(|it| !matches!(it.kind, Kind::Jitter | Kind::Unreachable))
-    }
-
-    /// The pid of a rank that lives.
-    pub fn pid(&self, run: RunId, rank: u32) -> Option<u32> {
-        let is_it = |process: &&Process| {
-            (process.slot.run, process.slot.part) == (run, Part::Rank(Rank(rank)))
-        };
-        self.living().map(|(_, process)| process).find(is_it).map(|process| process.pid)
     }
 
     pub(crate) fn living(&self) -> impl Iterator<Item = (&Machine, &Process)> {
