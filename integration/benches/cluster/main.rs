@@ -1,5 +1,6 @@
 //! How soon a lost node or link is named, and how soon a standby leads. It needs root.
 
+use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -54,8 +55,10 @@ fn takeover() -> Duration {
     let leader: usize = old.machine[1..].parse().expect("machines are numbered");
     let struck = Instant::now();
     site.power_off(leader);
-    let survivor = &site.machines[(leader + 1) % 3];
-    wait_for("another", || survivor.try_status()?.controller.filter(|new| new.term > old.term));
+    // Not by `status`, which would add its own wait for the dead leader.
+    let log = |lab: &Lab| fs::read_to_string(lab.home().join("logs/controller.log")).ok();
+    let standbys = || [1, 2].map(|next| &site.machines[(leader + next) % 3]).into_iter();
+    wait_for("another", || standbys().filter_map(log).find(|it| it.contains("leading in term")));
     struck.elapsed()
 }
 
