@@ -12,6 +12,9 @@ use crate::{Culprit, Epoch, Kind, NodeName, Outcome, Phase, Rank, Short, Slot};
 /// We act on the first death at once. Others of the same epoch may change the blame for this long.
 const GATHER: Duration = Duration::from_millis(500);
 
+/// In a longer run of failures, the oldest stay on record as never recovered.
+const MOST_OPEN: usize = 64;
+
 #[derive(Debug)]
 pub(super) struct Gathering {
     until: Duration,
@@ -38,6 +41,9 @@ impl Turn<'_> {
         let incident = self.docket.draft(self.job, verdict, self.now.wall);
         self.watch.detected.insert(incident.id, self.now.steady);
         self.job.open.push(incident);
+        if self.job.open.len() > MOST_OPEN {
+            self.watch.detected.remove(&self.job.open.remove(0).id);
+        }
         self.amend_blame();
 
         let budget = self.job.spec.restart_budget;

@@ -142,6 +142,17 @@ fn ranks_of_different_versions_are_not_retried() {
 }
 
 #[test]
+fn an_endless_crash_loop_keeps_few_incidents_open() {
+    let mut stage = Stage::new(1, "restart.budget = 1000");
+    while stage.blames().len() < 70 {
+        stage.exit(0, Ending::Code(1));
+        stage.pass(0.1);
+    }
+    stage.pass(31.0);
+    assert_eq!(stage.recovered(), 64);
+}
+
+#[test]
 fn a_hold_lasts_as_long_as_it_was_asked_for() {
     let mut stage = three_ranks();
     stage.command(Command::Hold(RUN, Duration::from_secs(60)));

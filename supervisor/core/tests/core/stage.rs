@@ -103,6 +103,10 @@ impl Stage {
         self.incidents.values().map(|incident| (incident.kind, ranks(incident))).collect()
     }
 
+    pub fn recovered(&self) -> usize {
+        self.incidents.values().filter(|incident| incident.recovered_at.is_some()).count()
+    }
+
     pub fn last_incident(&self) -> &Incident {
         self.incidents.values().last().unwrap()
     }
