@@ -106,6 +106,7 @@ fn a_wall_clock_that_jumps_by_an_hour_changes_nothing() {
     }
 
     // It still recovers, and its log shows that the clock was wrong indeed.
+    let mut faked = site.machines[1].processes();
     kill(before.pids()[1]);
     site.machines[0].await_running_after(1);
     answer.goes_on();
@@ -114,6 +115,14 @@ fn a_wall_clock_that_jumps_by_an_hour_changes_nothing() {
     let stamp =
         humantime::parse_rfc3339(log.lines().last().unwrap().split(' ').next().unwrap()).unwrap();
     assert!(stamp > SystemTime::now() + Duration::from_secs(3000));
+
+    // A process that is killed leaves libfaketime's shared memory behind.
+    faked.extend(site.machines[1].processes());
+    drop(site);
+    for pid in faked {
+        let _ = std::fs::remove_file(format!("/dev/shm/faketime_shm_{pid}"));
+        let _ = std::fs::remove_file(format!("/dev/shm/sem.faketime_sem_{pid}"));
+    }
 }
 
 fn libfaketime() -> PathBuf {
