@@ -40,7 +40,8 @@ impl Setup {
         }
         check_harmless(&client, &change).await?;
         let settings = client.settle(change).await?;
-        if settings.is_relay() {
+        // Or else the job would go to whichever nodes happened to be first.
+        if settings.is_relay() || settings.local_nodes > 1 {
             client.await_own_nodes().await?;
         }
         if !others.is_empty() {
