@@ -20,3 +20,11 @@ pub const CHECKPOINT_STORE: &str = "RINGKEEPER_CHECKPOINT_STORE";
 pub const CHECKPOINT_STEP: &str = "RINGKEEPER_CHECKPOINT_STEP";
 /// A private folder in the node's shared memory that outlives ranks and ends with the job.
 pub const SHARED_MEMORY: &str = "RINGKEEPER_SHARED_MEMORY";
+/// A file in which the rank keeps lines for an incident's evidence, such as its stack.
+pub const NOTES: &str = "RINGKEEPER_NOTES";
+/// Set for a process that is started ahead of a fault. It does what needs no rank or ring, and then
+/// reads one line of standard input: a JSON object of its whole environment. At the end of input
+/// instead, it exits.
+pub const PARKED: &str = "RINGKEEPER_PARKED";
+/// For a gateway: its job's `[serve]` table and timeouts, as JSON.
+pub const SERVE: &str = "RINGKEEPER_SERVE";

@@ -4,11 +4,14 @@ mod checkpoint;
 mod client;
 mod commands;
 mod daemons;
+mod doctor;
+mod drill;
 mod failure;
 mod job_file;
 mod machine;
 mod print;
 mod remote_logs;
+mod run;
 mod up;
 
 use std::process::ExitCode;
@@ -17,7 +20,7 @@ use clap::{Parser, Subcommand};
 use ringkeeper_host::Home;
 
 use crate::commands::{
-    check, down, drain, hold, incidents, init, invite, join, leave, logs, service, status,
+    check, down, drain, explain, hold, incidents, init, invite, join, leave, logs, service, status,
 };
 use crate::failure::Failure;
 
@@ -38,6 +41,8 @@ Exit codes: 0 success, 1 the job or the check failed, 2 wrong usage or bad input
 enum Command {
     /// Run a job and follow it, starting whatever it needs
     Up(up::Args),
+    /// Run a script as torchrun would, supervised
+    Run(run::Args),
     /// Show the jobs, their ranks and the nodes
     Status(status::Args),
     /// List every fault: what it was, who caused it and what was done
@@ -58,6 +63,12 @@ enum Command {
     Leave(leave::Args),
     /// Start this machine's daemons at boot
     Service(service::Args),
+    /// Inject faults into a job, and score how it recovers
+    Drill(drill::Args),
+    /// Check the machines and the links between them
+    Doctor(doctor::Args),
+    /// Diagnose logs and RAS output
+    Explain(explain::Args),
     /// Validate job files without running them
     Check(check::Args),
     /// Write a commented supervisor.toml
@@ -79,6 +90,7 @@ fn run(command: Command) -> Result<(), Failure> {
     let home = Home::from_env;
     match command {
         Command::Up(args) => block_on(up::run(&home()?, args)),
+        Command::Run(args) => block_on(run::run(&home()?, args)),
         Command::Status(args) => block_on(status::run(&home()?, args)),
         Command::Incidents(args) => block_on(incidents::run(&home()?, args)),
         Command::Logs(args) => block_on(logs::run(&home()?, args)),
@@ -89,6 +101,9 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Join(args) => block_on(join::run(&home()?, args)),
         Command::Leave(args) => block_on(leave::run(&home()?, args)),
         Command::Service(args) => block_on(service::run(&home()?, args)),
+        Command::Drill(args) => block_on(drill::run(&home()?, args)),
+        Command::Doctor(args) => block_on(doctor::run(&home()?, args)),
+        Command::Explain(args) => explain::run(args),
         Command::Check(args) => check::run(&home()?, args),
         Command::Init(args) => init::run(args),
         Command::Checkpoint(args) => checkpoint::run(args),

@@ -108,7 +108,7 @@ impl Job {
         let states =
             self.until(|states| states.iter().all(|it| it.epoch == epoch && it.offer.is_some()));
         let roster = states.into_iter().filter_map(|state| state.offer).collect();
-        RingOrder { epoch, roster, secret: vec![epoch as u8; 32] }
+        RingOrder { epoch, roster, secret: vec![epoch as u8; 32], transport: "tcp".into() }
     }
 
     fn form(&self, epoch: u64) {
@@ -235,7 +235,7 @@ fn neither_a_restarted_node_nor_a_stale_order_disturbs_the_ring() {
 #[test]
 fn an_order_from_an_old_epoch_is_refused() {
     let rendezvous = crate::rendezvous::Rendezvous::new(String::new());
-    let order = |epoch| RingOrder { epoch, roster: vec![Default::default()], secret: vec![] };
+    let order = |epoch| RingOrder { epoch, roster: vec![Default::default()], ..Default::default() };
     rendezvous.obey(RingOrder { roster: vec![], ..order(5) });
     rendezvous.obey(order(4));
     assert_eq!((rendezvous.epoch(), rendezvous.states().borrow().epoch), (5, 5));

@@ -107,6 +107,7 @@ impl Worker {
             protocol: PROTOCOL,
             transports: vec!["tcp".into()],
             memory: Memory::Host.to_string(),
+            ..Offer::default()
         };
         rendezvous.report_in(epoch, |state| state.offer = Some(offer));
         let Some(order) = rendezvous.roster(epoch)? else { return Ok(None) };

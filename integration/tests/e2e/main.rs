@@ -4,12 +4,17 @@ mod checkpoint_commands;
 mod checkpointed_jobs;
 mod cluster;
 mod daemons;
+mod diagnosis;
+mod drills;
+mod engines;
 mod job_files;
 mod lifetime;
 mod machines;
+mod nccl;
 mod placement;
 mod sdk_ranks;
 mod serving;
+mod torch;
 mod unmodified_ranks;
 
 /// Three ranks that use the SDK, with short timeouts.

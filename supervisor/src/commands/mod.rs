@@ -3,6 +3,7 @@
 pub mod check;
 pub mod down;
 pub mod drain;
+pub mod explain;
 pub mod hold;
 pub mod incidents;
 pub mod init;

@@ -90,7 +90,7 @@ fn exit(exit: pb::Exit) -> Exit {
 fn sdk(state: rank::RankState) -> Sdk {
     Sdk {
         epoch: Epoch(state.epoch),
-        offer: state.offer.map(|rank::Offer { address, protocol, transports, memory }| Offer {
+        offer: state.offer.map(|rank::Offer { address, protocol, transports, memory, .. }| Offer {
             address,
             protocol,
             transports,
@@ -156,10 +156,12 @@ fn ring(ring: Ring) -> rank::RingOrder {
         protocol,
         transports,
         memory,
+        ..Default::default()
     };
     let secret = blake3::keyed_hash(&ring.secret, &ring.epoch.0.to_le_bytes());
     rank::RingOrder {
         epoch: ring.epoch.0,
+        transport: "tcp".into(),
         secret: if ring.roster.is_empty() { Vec::new() } else { secret.as_bytes().into() },
         roster: ring.roster.into_iter().map(offer).collect(),
     }

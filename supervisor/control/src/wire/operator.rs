@@ -20,6 +20,7 @@ pub(crate) fn status(cluster: &Cluster, all_runs: bool) -> pb::Status {
         address: node.address,
         reason: node.reason,
         gpus: node.gpus,
+        forbids_drills: false,
     });
     pb::Status { controller: None, nodes: nodes.collect(), jobs }
 }
@@ -56,6 +57,7 @@ pub(crate) fn job(job: JobStatus) -> pb::Job {
         state: job.state.to_string(),
         reason: job.reason,
         held_for_ms: job.held_for.map(millis),
+        warnings: Vec::new(),
         ending: job.is_ending,
         epoch: job.epoch.0,
         url: job.url,

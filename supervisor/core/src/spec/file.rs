@@ -1,7 +1,6 @@
 //! The keys of a job file, their limits and their defaults.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -10,7 +9,7 @@ use toml::de::DeTable;
 
 use super::error::{SpecError, suggest};
 use super::table::{Source, Table, Value};
-use super::{Engine, Intent, JobSpec, Serve, Template, Timeouts, Topology, file_name};
+use super::{Intent, JobSpec, Template, Timeouts, Topology, file_name, serve};
 
 pub const LARGEST_FILE: usize = 256 << 10;
 const MOST_NODES: u32 = 1024;
@@ -130,7 +129,7 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
         SpecError::new("the job has no `command`", fix)
     })?;
     let name = root.read("name", name)?.unwrap_or_else(|| default_name(path));
-    let serve = serve(&root.table("serve")?.only(&["listen", "engine", "auth"])?)?;
+    let serve = serve::read(root.table("serve")?, folder)?;
     let intents = [("inference", Intent::Inference), ("training", Intent::Training)];
     let topologies = [("mesh", Topology::Mesh), ("ring", Topology::Ring)];
     let usual_intent = if serve.is_some() { Intent::Inference } else { Intent::Training };
@@ -241,27 +240,4 @@ fn timeouts(table: Table) -> Result<Timeouts, SpecError> {
         startup: read("startup", 1, 30 * 60)?,
         stop: read("stop", 0, 10)?,
     })
-}
-
-fn serve(table: &Table) -> Result<Option<Serve>, SpecError> {
-    if !table.is_present() {
-        return Ok(None);
-    }
-    let is_open = table.read("auth", |it| it.one_of(&[("none", ())]))?.is_some();
-    let listen = table.read("listen", |value| {
-        let address: SocketAddr =
-            (value.text()?.trim().replace("localhost:", "127.0.0.1:").parse())
-                .map_err(|_| value.expected("an IP address and a port", r#""127.0.0.1:8000""#))?;
-        if !address.ip().is_loopback() && !is_open {
-            let fix =
-                r#"Listen on 127.0.0.1, or add auth = "none" under [serve] if you mean that."#;
-            return Err(value.error("would let anyone on the network use the model", fix));
-        }
-        Ok(address)
-    })?;
-    let engine = table.read("engine", |it| it.one_of(&[("ringkeeper", Engine::Ringkeeper)]))?;
-    Ok(Some(Serve {
-        listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8000))),
-        engine: engine.unwrap_or(Engine::Ringkeeper),
-    }))
 }

@@ -2,16 +2,17 @@
 
 mod error;
 mod file;
+mod serve;
 mod table;
 mod template;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use error::SpecError;
 pub use file::{JobFile, LARGEST_FILE, Setting, decode};
 use serde::{Deserialize, Serialize};
+pub use serve::*;
 pub use template::{Placeholder, Template};
 
 /// A job with its variables filled in and every default applied.
@@ -62,19 +63,6 @@ pub struct Timeouts {
     pub startup: Duration,
     /// From SIGTERM to SIGKILL when a job is taken down.
     pub stop: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Serve {
-    pub listen: SocketAddr,
-    pub engine: Engine,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Engine {
-    /// Speaks our own engine protocol.
-    Ringkeeper,
 }
 
 /// A file name for any text: readable, and different for different texts.

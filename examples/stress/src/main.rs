@@ -1,0 +1,3 @@
+//! Runs collectives without end and checks every result.
+
+fn main() {}

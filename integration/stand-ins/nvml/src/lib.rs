@@ -1,0 +1,1 @@
+//! An NVML that tests can script.

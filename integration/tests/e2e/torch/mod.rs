@@ -1,0 +1,1 @@
+//! `supervisor run` and the Python SDK.
