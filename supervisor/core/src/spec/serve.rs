@@ -2,45 +2,103 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::SpecError;
-use super::table::Table;
+use super::table::{Table, Value};
+
+const KEYS: [&str; 6] = ["listen", "engine", "api_key_env", "api_key_file", "auth", "hold"];
+const ENGINES: [(&str, Engine); 5] = [
+    ("ringkeeper", Engine::Ringkeeper),
+    ("vllm", Engine::Vllm),
+    ("sglang", Engine::Sglang),
+    ("trtllm", Engine::Trtllm),
+    ("llama-cpp", Engine::LlamaCpp),
+];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Serve {
     pub listen: SocketAddr,
     pub engine: Engine,
+    /// `None` admits everyone.
+    #[serde(default)]
+    pub api_keys: Option<KeySource>,
+    /// How long a request waits for an engine.
+    #[serde(default = "default_hold")]
+    pub hold: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Engine {
-    /// Speaks our own engine protocol.
+    /// Speaks our own engine protocol. The others speak HTTP.
     Ringkeeper,
+    Vllm,
+    Sglang,
+    Trtllm,
+    LlamaCpp,
 }
 
-pub(super) fn read(table: Table, _folder: &Path) -> Result<Option<Serve>, SpecError> {
-    let table = table.only(&["listen", "engine", "auth"])?;
+/// Where the gateway finds its keys, which are never stored with the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum KeySource {
+    Variable(String),
+    /// An absolute path.
+    File(String),
+}
+
+/// As long as a cold start may take by default.
+fn default_hold() -> Duration {
+    Duration::from_mins(30)
+}
+
+pub(super) fn read(table: Table, folder: &Path) -> Result<Option<Serve>, SpecError> {
+    let table = table.only(&KEYS)?;
     if !table.is_present() {
         return Ok(None);
     }
-    let is_open = table.read("auth", |it| it.one_of(&[("none", ())]))?.is_some();
+    let api_keys = key_source(&table, folder)?;
+    let is_open = table.read("auth", |it| match api_keys {
+        Some(_) => Err(it.error("contradicts the API key", "Remove one of the two.")),
+        None => it.one_of(&[("none", ())]),
+    })?;
     let listen = table.read("listen", |value| {
         let address: SocketAddr =
             (value.text()?.trim().replace("localhost:", "127.0.0.1:").parse())
                 .map_err(|_| value.expected("an IP address and a port", r#""127.0.0.1:8000""#))?;
-        if !address.ip().is_loopback() && !is_open {
-            let fix =
-                r#"Listen on 127.0.0.1, or add auth = "none" under [serve] if you mean that."#;
+        if !address.ip().is_loopback() && api_keys.is_none() && is_open.is_none() {
+            let fix = "Listen on 127.0.0.1, or add api_key_file or api_key_env under [serve], \
+                       or auth = \"none\" if you mean that.";
             return Err(value.error("would let anyone on the network use the model", fix));
         }
         Ok(address)
     })?;
-    let engine = table.read("engine", |it| it.one_of(&[("ringkeeper", Engine::Ringkeeper)]))?;
+    let hold = table.read("hold", |it| it.duration(Duration::from_secs(1)))?;
     Ok(Some(Serve {
         listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8000))),
-        engine: engine.unwrap_or(Engine::Ringkeeper),
+        engine: table.read("engine", |it| it.one_of(&ENGINES))?.unwrap_or(Engine::Ringkeeper),
+        api_keys,
+        hold: hold.unwrap_or_else(default_hold),
     }))
+}
+
+fn key_source(table: &Table, folder: &Path) -> Result<Option<KeySource>, SpecError> {
+    let variable = table.read("api_key_env", variable_name)?;
+    let file = table.read("api_key_file", |value| match value.text()? {
+        _ if variable.is_some() => Err(value.error("competes with api_key_env", "Keep one.")),
+        path if path.trim().is_empty() => Err(value.expected("a file's path", r#""keys.txt""#)),
+        path => Ok(folder.join(path).display().to_string()),
+    })?;
+    Ok(variable.map(KeySource::Variable).or(file.map(KeySource::File)))
+}
+
+fn variable_name(value: &Value) -> Result<String, SpecError> {
+    let name = value.text()?;
+    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        return Err(value.expected("a variable's name, not the key itself", r#""LLM_API_KEY""#));
+    }
+    Ok(name)
 }
