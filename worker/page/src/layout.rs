@@ -1,13 +1,15 @@
 //! The page as a Rust type, and how it is made and mapped.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memmap2::MmapRaw;
+use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 const MAGIC: u64 = u64::from_ne_bytes(*b"RINGPAGE");
@@ -46,10 +48,27 @@ const _: () = assert!(size_of::<Page>() == BYTES);
 pub fn create() -> io::Result<OwnedFd> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let mut file = File::from(memfd_create("ringkeeper-page", flags)?);
-    file.set_len(BYTES as u64)?;
-    file.write_all([MAGIC, VERSION].map(u64::to_ne_bytes).as_flattened())?;
+    write_blank(&mut file)?;
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file.into())
+}
+
+/// Makes an empty page as a private file, which can be mounted into a container. It replaces
+/// whatever was at `path`.
+pub fn create_at(path: &Path) -> io::Result<()> {
+    // Truncating it would kill a process that still has the old page mapped.
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    write_blank(&mut File::options().write(true).create_new(true).mode(0o600).open(path)?)
+}
+
+/// Every byte is written, as a store to a hole would be fatal on a full disk.
+fn write_blank(file: &mut File) -> io::Result<()> {
+    let mut blank = [MAGIC, VERSION].map(u64::to_ne_bytes).concat();
+    blank.resize(BYTES, 0);
+    file.write_all(&blank)
 }
 
 /// A mapping that was a page of our version when it was made.
@@ -71,6 +90,13 @@ impl Mapped {
             _ => Err(invalid("it is not a counter page")),
         }
     }
+
+    /// What `file` holds now, in memory that nobody else can touch.
+    pub fn copy_of(file: &File) -> io::Result<Self> {
+        let mut copy = MmapMut::map_anon(BYTES)?;
+        file.read_exact_at(&mut copy, 0)?;
+        Self::new(copy.into())
+    }
 }
 
 impl Deref for Mapped {
@@ -83,6 +109,6 @@ impl Deref for Mapped {
     }
 }
 
-pub fn invalid(reason: &str) -> io::Error {
+fn invalid(reason: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason)
 }

@@ -39,7 +39,7 @@ mod signature;
 mod tests;
 mod writer;
 
-pub use layout::create;
+pub use layout::{create, create_at};
 pub use reader::{Counters, Reader, Snapshot};
 pub use signature::{DataType, Function, Signature};
 pub use writer::{Busy, Tally, Writer};

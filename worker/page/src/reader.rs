@@ -7,14 +7,21 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, fence};
 
 use memmap2::MmapOptions;
-use rustix::fs::{SealFlags, fcntl_get_seals};
+use rustix::fs::{Mode, OFlags, SealFlags, fcntl_get_seals};
 
 use crate::Signature;
-use crate::layout::{Mapped, Slot, invalid};
+use crate::layout::{Mapped, Page, Slot};
 
 /// Reads a page. It keeps the page alive, so it works after the rank and its keeper have ended.
 #[derive(Debug)]
-pub struct Reader(Mapped);
+pub struct Reader(Source);
+
+#[derive(Debug)]
+enum Source {
+    Sealed(Mapped),
+    /// Never mapped: were the rank to shrink the file, the next load would kill this process.
+    Unsealed(File),
+}
 
 /// What a page said at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,38 +50,52 @@ pub struct Counters {
 }
 
 impl Reader {
-    /// Opens a page that [`crate::create`] made.
+    /// Opens a page that [`crate::create`] or [`crate::create_at`] made.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::open(path)?;
-        // Were the rank to shrink the file, the next read would kill this process.
-        if !fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
-            return Err(invalid("it is not sealed, so it is not a counter page"));
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+        if fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            let page = Mapped::new(MmapOptions::new().map_raw_read_only(&file)?)?;
+            return Ok(Self(Source::Sealed(page)));
         }
-        Mapped::new(MmapOptions::new().map_raw_read_only(&file)?).map(Self)
+        Mapped::copy_of(&file)?;
+        Ok(Self(Source::Unsealed(file)))
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let page = &*self.0;
-        Snapshot {
-            heartbeat: Some(page.heartbeat.load(Relaxed)).filter(|&beats| beats != 0),
-            step: page.step_plus_one.load(Relaxed).checked_sub(1),
-            busy: page.busy.load(Relaxed) != 0,
-            counters: page.slots.iter().filter_map(counters).collect(),
+        match &self.0 {
+            Source::Sealed(page) => snapshot([page; 3]),
+            // One copy reads its words in no certain order, but copies follow each other.
+            Source::Unsealed(file) => match [file; 3].map(Mapped::copy_of) {
+                [Ok(before), Ok(during), Ok(after)] => snapshot([&before, &during, &after]),
+                _ => Snapshot::default(),
+            },
         }
     }
 }
 
-fn counters(slot: &Slot) -> Option<Counters> {
-    let tenancy = load(&slot.tenancy);
+/// From three views of a page, each no older than the one before.
+fn snapshot(views @ [.., page]: [&Page; 3]) -> Snapshot {
+    let slots = (0..page.slots.len()).map(|index| views.map(|view| &view.slots[index]));
+    Snapshot {
+        heartbeat: Some(page.heartbeat.load(Relaxed)).filter(|&beats| beats != 0),
+        step: page.step_plus_one.load(Relaxed).checked_sub(1),
+        busy: page.busy.load(Relaxed) != 0,
+        counters: slots.filter_map(counters).collect(),
+    }
+}
+
+fn counters(views @ [before, during, after]: [&Slot; 3]) -> Option<Counters> {
+    let tenancy = load(&before.tenancy);
     if tenancy.is_multiple_of(2) {
         return None;
     }
-    let (owner, communicator) = (load(&slot.owner), load(&slot.communicator));
+    let (owner, communicator) = (load(&during.owner), load(&during.communicator));
     // In this order, a writer that runs meanwhile cannot make `finished` the greater.
-    let finished = total(&slot.finished)?;
-    let entered = total(&slot.entered)?;
-    let latest = latest(slot, entered);
-    let whole = load(&slot.tenancy) == tenancy && finished <= entered;
+    let finished = total(&during.finished)?;
+    let entered = total(&after.entered)?;
+    let latest = latest(views, entered);
+    let whole = load(&after.tenancy) == tenancy && finished <= entered;
     whole.then_some(Counters {
         pid: owner.try_into().ok()?,
         communicator,
@@ -84,10 +105,10 @@ fn counters(slot: &Slot) -> Option<Counters> {
     })
 }
 
-fn latest(slot: &Slot, entered: u64) -> Option<Signature> {
-    let before = load(&slot.latest_is_for);
-    let words = slot.latest.each_ref().map(load);
-    let after = load(&slot.latest_is_for);
+fn latest([before, during, after]: [&Slot; 3], entered: u64) -> Option<Signature> {
+    let before = load(&before.latest_is_for);
+    let words = during.latest.each_ref().map(load);
+    let after = load(&after.latest_is_for);
     (entered != 0 && [before, after] == [entered; 2]).then(|| Signature::from_words(words))
 }
 

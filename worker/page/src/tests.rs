@@ -3,7 +3,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use crate::{Counters, DataType, Function, Reader, Signature, Snapshot, Writer, create};
+use crate::{Counters, DataType, Function, Reader, Signature, Snapshot, Writer, create, create_at};
 
 const SUM: Signature = Signature::new(Function::AllReduce, DataType::F32, 1024);
 
@@ -118,7 +118,24 @@ fn other_files_and_versions_are_refused() {
     assert!(Writer::open(&path(&file)).unwrap_err().to_string().contains("version 2"));
     let plain = tempfile::tempfile().unwrap();
     plain.set_len(32 * 1024).unwrap();
-    assert!(Reader::open(&path(&plain)).unwrap_err().to_string().contains("not sealed"));
+    assert!(Reader::open(&path(&plain)).unwrap_err().to_string().contains("not a counter page"));
+}
+
+#[test]
+fn a_page_in_a_file_reads_the_same_and_may_be_truncated() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("page");
+    std::fs::write(&path, "left by an earlier rank").unwrap();
+    create_at(&path).unwrap();
+    let (writer, reader) = (Writer::open(&path).unwrap(), Reader::open(&path).unwrap());
+    let mut tally = writer.tally(7).unwrap();
+    tally.enter(SUM);
+    let [seen] = &reader.snapshot().counters[..] else { panic!("one communicator is open") };
+    assert_eq!((seen.entered, seen.finished, seen.latest), (1, 0, Some(SUM)));
+
+    drop(tally);
+    File::create(&path).unwrap();
+    assert_eq!(reader.snapshot(), Snapshot::default());
 }
 
 #[test]
