@@ -1,1 +1,20 @@
 //! What is known of NCCL, GPUs and networks.
+
+pub mod gpu;
+pub mod host;
+pub mod ras;
+
+/// A regular expression that is compiled once, on first use.
+macro_rules! pattern {
+    ($source:expr) => {{
+        static PATTERN: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new($source).expect("a valid pattern"));
+        &*PATTERN
+    }};
+}
+use pattern;
+
+/// A group of a match, if it took part and reads as a `T`.
+fn group<T: std::str::FromStr>(found: &regex::Captures, name: &str) -> Option<T> {
+    found.name(name)?.as_str().parse().ok()
+}

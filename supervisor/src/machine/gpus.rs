@@ -2,6 +2,8 @@
 
 use std::{env, fs};
 
+use ringkeeper_fabric::gpu;
+
 use super::Settings;
 
 const MOST: usize = 64;
@@ -27,7 +29,11 @@ pub fn parse(text: &str) -> Result<List, String> {
 
 pub fn of_machine(settings: &Settings) -> Vec<String> {
     settings.gpus.clone().or_else(visible).unwrap_or_else(|| {
-        let installed = fs::read_dir("/proc/driver/nvidia/gpus").map_or(0, Iterator::count);
+        // NVML counts only those that a container was given, but may be missing from it.
+        let installed = match gpu::inventory().len() {
+            0 => fs::read_dir("/proc/driver/nvidia/gpus").map_or(0, Iterator::count),
+            listed => listed,
+        };
         (0..installed).map(|index| index.to_string()).collect()
     })
 }

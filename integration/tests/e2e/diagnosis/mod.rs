@@ -1,1 +1,4 @@
 //! `explain` and `doctor`.
+
+mod gpus;
+pub mod nvml;

@@ -1,0 +1,67 @@
+//! What can go wrong with a GPU, and which of it leaves the GPU unusable.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Xid(Xid),
+    UncorrectableMemoryError,
+    /// The driver can no longer reach it.
+    Lost,
+}
+
+/// One of the driver's numbered errors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Xid(pub u64);
+
+impl Fault {
+    pub fn is_fatal(self) -> bool {
+        match self {
+            Self::Xid(xid) => xid.is_fatal(),
+            Self::UncorrectableMemoryError | Self::Lost => true,
+        }
+    }
+}
+
+impl Xid {
+    /// Whether the GPU needs a reset. The others are harmless, or end only the program.
+    pub fn is_fatal(self) -> bool {
+        matches!(self.0, 48 | 62 | 64 | 74 | 79 | 95 | 119 | 120 | 140)
+    }
+
+    pub fn meaning(self) -> &'static str {
+        match self.0 {
+            8 => "the GPU stopped processing",
+            13 => "a kernel raised an exception",
+            31 => "a kernel touched an illegal address",
+            43 => "a program's work was stopped",
+            45 => "cleanup after another error",
+            48 => "an uncorrectable memory error",
+            62 => "its micro-controller halted",
+            63 => "a memory row was marked for remapping",
+            64 => "a memory row could not be remapped",
+            68 => "the video decoder raised an exception",
+            74 => "an NVLink error",
+            79 => "it has fallen off the bus",
+            92 => "many corrected memory errors",
+            94 => "a contained memory error",
+            95 => "an uncontained memory error",
+            109 => "a context switch timed out",
+            119 => "its system processor timed out",
+            120 => "its system processor failed",
+            140 => "an unrecovered memory error",
+            154 => "the driver announces which recovery it needs",
+            _ => "see NVIDIA's Xid catalog",
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Xid(xid) => write!(f, "Xid {} ({})", xid.0, xid.meaning()),
+            Self::UncorrectableMemoryError => write!(f, "an uncorrectable memory error"),
+            Self::Lost => write!(f, "a loss of contact with the driver"),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The machine's NVIDIA GPUs, through NVML, which is loaded at run time.
+//!
+//! Any call into NVML may block for ever on a sick GPU. So each is made on a thread of its own,
+//! which callers wait for only so long, or not at all.
+
+mod fault;
+mod reading;
+mod watch;
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+pub use fault::{Fault, Xid};
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+pub use reading::{Gpu, Memory, Reading};
+pub use watch::Watch;
+
+/// Without the persistence daemon, the driver takes about a second to wake each GPU.
+const SURVEY_WITHIN: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug)]
+pub struct Survey {
+    pub driver: String,
+    /// The newest CUDA that the driver runs, as 13000 for 13.0.
+    pub cuda: Option<i32>,
+    pub readings: Vec<Reading>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no NVIDIA driver is installed")]
+    Absent,
+    #[error("NVML failed: {0}")]
+    Failed(#[from] NvmlError),
+    #[error("NVML did not answer within {SURVEY_WITHIN:?}")]
+    Silent,
+}
+
+/// Empty where there is no driver, or none that works.
+pub fn inventory() -> Vec<Gpu> {
+    let readings = survey().map(|it| it.readings).unwrap_or_default();
+    readings.into_iter().map(|it| it.gpu).collect()
+}
+
+/// Reads every GPU once.
+pub fn survey() -> Result<Survey, Error> {
+    let (answer, answered) = mpsc::channel();
+    thread::spawn(move || {
+        answer.send(open().and_then(|nvml| {
+            Ok(Survey {
+                driver: nvml.sys_driver_version()?,
+                cuda: nvml.sys_cuda_driver_version().ok(),
+                readings: Gpu::all(&nvml)?.into_iter().map(|it| Reading::of(&nvml, it)).collect(),
+            })
+        }))
+    });
+    answered.recv_timeout(SURVEY_WITHIN).unwrap_or(Err(Error::Silent))
+}
+
+fn open() -> Result<Arc<Nvml>, Error> {
+    match Nvml::init() {
+        Ok(nvml) => Ok(nvml.into()),
+        Err(NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound) => Err(Error::Absent),
+        Err(error) => Err(error.into()),
+    }
+}

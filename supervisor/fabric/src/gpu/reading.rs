@@ -1,0 +1,95 @@
+//! One look at one GPU.
+
+use std::time::Instant;
+
+use nvml_wrapper::Nvml;
+use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
+use nvml_wrapper::error::NvmlError;
+
+/// GB10 reports no power limit. It draws 15 to 27 W spinning in a collective, and about 45 at work.
+const GB10_WORKING_WATTS: f64 = 35.0;
+/// For other GPUs: the share of the power limit that spinning is taken not to reach.
+const WORKING_SHARE: f64 = 0.4;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    /// In PCI order, as `nvidia-smi` counts.
+    pub index: u32,
+    /// Both are empty for a GPU that was lost before the first look.
+    pub uuid: String,
+    pub name: String,
+}
+
+/// A figure is absent if this GPU does not report it, which is no fault.
+#[derive(Clone, Debug)]
+pub struct Reading {
+    pub gpu: Gpu,
+    pub at: Instant,
+    pub is_lost: bool,
+    pub watts: Option<f64>,
+    pub limit_watts: Option<f64>,
+    /// The percentage of time in which a kernel ran, be it only waiting for a peer.
+    pub utilization: Option<u32>,
+    pub memory: Option<Memory>,
+    /// The processes that hold memory on it, as the host numbers them.
+    pub pids: Vec<u32>,
+    /// Since the driver was loaded.
+    pub uncorrectable_errors: Option<u64>,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub used: u64,
+    pub total: u64,
+}
+
+impl Gpu {
+    pub(super) fn all(nvml: &Nvml) -> Result<Vec<Self>, NvmlError> {
+        let identify = |index| {
+            let device = nvml.device_by_index(index).ok();
+            let uuid = device.as_ref().and_then(|it| it.uuid().ok()).unwrap_or_default();
+            Self { index, uuid, name: device.and_then(|it| it.name().ok()).unwrap_or_default() }
+        };
+        Ok((0..nvml.device_count()?).map(identify).collect())
+    }
+
+    /// Whether an entry of `CUDA_VISIBLE_DEVICES`, an index or the start of a UUID, means this GPU.
+    pub fn is_named(&self, name: &str) -> bool {
+        name.parse() == Ok(self.index) || (name.starts_with("GPU-") && self.uuid.starts_with(name))
+    }
+}
+
+impl Reading {
+    pub(super) fn of(nvml: &Nvml, gpu: Gpu) -> Self {
+        let handle = nvml.device_by_index(gpu.index);
+        let device = handle.as_ref().ok();
+        let power = device.map(|it| it.power_usage());
+        let watts = |milliwatts: u32| f64::from(milliwatts) / 1000.0;
+        let memory = device.and_then(|it| it.memory_info().ok());
+        let processes = device.and_then(|it| it.running_compute_processes().ok());
+        Self {
+            is_lost: matches!(handle, Err(NvmlError::GpuLost))
+                || matches!(power, Some(Err(NvmlError::GpuLost))),
+            watts: power.and_then(Result::ok).map(watts),
+            limit_watts: device.and_then(|it| it.enforced_power_limit().ok()).map(watts),
+            utilization: device.and_then(|it| it.utilization_rates().ok()).map(|it| it.gpu),
+            memory: memory.map(|it| Memory { used: it.used, total: it.total }),
+            pids: processes.into_iter().flatten().map(|it| it.pid).collect(),
+            uncorrectable_errors: device.and_then(|it| {
+                it.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok()
+            }),
+            gpu,
+            at: Instant::now(),
+        }
+    }
+
+    /// Whether it computes. Utilization cannot tell that from waiting in a collective; power can.
+    pub fn is_working(&self) -> Option<bool> {
+        let working_watts = match self.gpu.name.contains("GB10") {
+            true => GB10_WORKING_WATTS,
+            false => self.limit_watts? * WORKING_SHARE,
+        };
+        Some(self.watts? >= working_watts && self.utilization != Some(0))
+    }
+}

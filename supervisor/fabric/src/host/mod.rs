@@ -1,0 +1,77 @@
+//! The machine's network hardware, as `/sys` shows it.
+
+mod rdma;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+pub use rdma::{Gid, Port};
+
+/// Names a folder to read `sys`, `proc` and `dev` from, in place of `/`.
+pub const ROOT_VARIABLE: &str = "RINGKEEPER_SYSROOT";
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    root: PathBuf,
+}
+
+/// How an address reaches the network, in the words that NCCL's variables want.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attachment {
+    /// For `NCCL_SOCKET_IFNAME`.
+    pub interface: String,
+    /// For `NCCL_IB_HCA`. Absent without an active RDMA port.
+    pub hca: Option<String>,
+    /// For `NCCL_IB_GID_INDEX`. Absent unless the address is on RoCE v2.
+    pub gid_index: Option<u32>,
+}
+
+impl Host {
+    pub fn from_env() -> Self {
+        Self::at(env::var_os(ROOT_VARIABLE).unwrap_or("/".into()))
+    }
+
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    /// `None` if no interface of this machine has the address.
+    pub fn attachment(&self, address: IpAddr) -> Option<Attachment> {
+        Some(self.attachment_on(&interface_of(address)?, address))
+    }
+
+    pub fn attachment_on(&self, interface: &str, address: IpAddr) -> Attachment {
+        let ports = self.rdma_ports();
+        let (chosen, gid_index) = rdma::choose(&ports, interface, address);
+        Attachment { interface: interface.into(), hca: rdma::hca_list(&chosen, &ports), gid_index }
+    }
+
+    pub(crate) fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.root.join(path)
+    }
+
+    /// Trimmed. Many files of `/sys` exist and refuse to be read, which counts as absent.
+    pub(crate) fn read(&self, path: impl AsRef<Path>) -> Option<String> {
+        Some(fs::read_to_string(self.path(path)).ok()?.trim().into())
+    }
+
+    /// The names in a folder, sorted.
+    pub(crate) fn list(&self, path: impl AsRef<Path>) -> Vec<String> {
+        let entries = fs::read_dir(self.path(path)).into_iter().flatten().flatten();
+        let mut names: Vec<_> =
+            entries.filter_map(|it| it.file_name().into_string().ok()).collect();
+        names.sort();
+        names
+    }
+}
+
+pub fn interface_of(address: IpAddr) -> Option<String> {
+    // Loopback answers for all of 127.0.0.0/8, and lists one address.
+    let is_it = |it: &if_addrs::Interface| {
+        it.ip() == address || (it.is_loopback() && address.is_loopback())
+    };
+    Some(if_addrs::get_if_addrs().ok()?.into_iter().find(is_it)?.name)
+}

@@ -1,0 +1,148 @@
+//! The line protocol of the RAS port.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::time::timeout;
+
+use super::{Event, Report};
+
+/// Where NCCL listens unless `NCCL_RAS_ADDR` says otherwise.
+pub const DEFAULT_ADDRESS: &str = "localhost:28028";
+
+const LARGEST_REPORT: usize = 16 << 20;
+const LARGEST_MESSAGE: usize = 16 << 10;
+/// RAS may take this much longer than the timeout that it is given.
+const OVERRUN: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// RAS listens only from the first communicator on, and since NCCL 2.24.
+    #[error("cannot connect: {0}")]
+    Absent(io::Error),
+    /// The process that owns the port is probably frozen.
+    #[error("no answer within {0:?}")]
+    Silent(Duration),
+    #[error("the connection broke: {0}")]
+    Broken(#[from] io::Error),
+    #[error("the answer is larger than {} KiB", .0 >> 10)]
+    TooLarge(usize),
+    #[error("this NCCL refused {command}: {answer:?}")]
+    Refused { command: String, answer: String },
+    #[error("what answers there does not speak RAS")]
+    Foreign,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Text,
+    /// Text all the same, from an NCCL before 2.28.7.
+    Json,
+}
+
+/// Asks for the job's state. With a rank missing, RAS takes from one to six seconds.
+pub async fn status(address: impl ToSocketAddrs, within: Duration) -> Result<Report, Error> {
+    Report::parse(&ask(address, Format::Json, within).await?).ok_or(Error::Foreign)
+}
+
+/// The status report in NCCL's own words.
+pub async fn ask(
+    address: impl ToSocketAddrs,
+    format: Format,
+    within: Duration,
+) -> Result<String, Error> {
+    let exchange = async {
+        let mut session = Session::open(address, format).await?;
+        let patience = within.saturating_sub(OVERRUN).as_secs().clamp(1, 30);
+        session.order(&format!("TIMEOUT {patience}")).await?;
+        session.send("VERBOSE STATUS").await?;
+        let mut report = Vec::new();
+        session.0.take(LARGEST_REPORT as u64 + 1).read_to_end(&mut report).await?;
+        if report.len() > LARGEST_REPORT {
+            return Err(Error::TooLarge(LARGEST_REPORT));
+        }
+        Ok(String::from_utf8_lossy(&report).into_owned())
+    };
+    timeout(within, exchange).await.unwrap_or(Err(Error::Silent(within)))
+}
+
+/// Events as they happen, from NCCL 2.29 on.
+pub struct Monitor(Session);
+
+impl Monitor {
+    /// Subscribes to all groups, since `PEER_UNRESPONSIVE` is only in `trace`.
+    pub async fn open(
+        address: impl ToSocketAddrs,
+        format: Format,
+        within: Duration,
+    ) -> Result<Self, Error> {
+        let exchange = async {
+            let mut session = Session::open(address, format).await?;
+            session.order("MONITOR all").await?;
+            Ok(Self(session))
+        };
+        timeout(within, exchange).await.unwrap_or(Err(Error::Silent(within)))
+    }
+
+    /// `None` once the process has gone. A healthy job says nothing, so this has no deadline.
+    pub async fn next(&mut self) -> Result<Option<Event>, Error> {
+        let mut message = String::new();
+        while let Some(line) = self.0.line().await? {
+            message += &line;
+            if message.len() > LARGEST_MESSAGE {
+                return Err(Error::TooLarge(LARGEST_MESSAGE));
+            } else if message.starts_with('{') && !line.starts_with('}') {
+                continue;
+            } else if let Some(event) = Event::parse(&message) {
+                return Ok(Some(event));
+            }
+            message.clear();
+        }
+        Ok(None)
+    }
+}
+
+struct Session(BufReader<TcpStream>);
+
+impl Session {
+    async fn open(address: impl ToSocketAddrs, format: Format) -> Result<Self, Error> {
+        let stream = TcpStream::connect(address).await.map_err(Error::Absent)?;
+        let mut session = Self(BufReader::new(stream));
+        session.send("CLIENT PROTOCOL 2").await?;
+        let greeting = session.line().await?.unwrap_or_default();
+        if !greeting.to_uppercase().starts_with("SERVER PROTOCOL") {
+            return Err(Error::Foreign);
+        }
+        if format == Format::Json {
+            match session.order("SET FORMAT json").await {
+                Ok(()) | Err(Error::Refused { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(session)
+    }
+
+    async fn order(&mut self, command: &str) -> Result<(), Error> {
+        self.send(command).await?;
+        let answer = self.line().await?.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?;
+        match answer.trim() {
+            "OK" => Ok(()),
+            answer => Err(Error::Refused { command: command.into(), answer: answer.into() }),
+        }
+    }
+
+    async fn send(&mut self, command: &str) -> io::Result<()> {
+        self.0.write_all(format!("{command}\n").as_bytes()).await
+    }
+
+    async fn line(&mut self) -> Result<Option<String>, Error> {
+        let mut line = Vec::new();
+        match (&mut self.0).take(LARGEST_MESSAGE as u64).read_until(b'\n', &mut line).await? {
+            0 => Ok(None),
+            LARGEST_MESSAGE => Err(Error::TooLarge(LARGEST_MESSAGE)),
+            _ => Ok(Some(String::from_utf8_lossy(&line).into_owned())),
+        }
+    }
+}
