@@ -28,3 +28,7 @@ pub const NOTES: &str = "RINGKEEPER_NOTES";
 pub const PARKED: &str = "RINGKEEPER_PARKED";
 /// For a gateway: its job's `[serve]` table and timeouts, as JSON.
 pub const SERVE: &str = "RINGKEEPER_SERVE";
+/// The job's `timeouts.collective`, in milliseconds.
+pub const COLLECTIVE_TIMEOUT: &str = "RINGKEEPER_COLLECTIVE_TIMEOUT_MS";
+/// Where NCCL's RAS listens. Each rank gets a port of its own.
+pub const RAS: &str = "NCCL_RAS_ADDR";

@@ -50,4 +50,5 @@ pub enum Part {
     Prepare,
     Gateway,
     Rank(Rank),
+    BeforeLaunch,
 }

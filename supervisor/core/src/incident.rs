@@ -46,9 +46,12 @@ pub enum Kind {
     Mismatch,
     NodeLost,
     LinkDown,
+    GpuFault,
+    MemoryPressure,
     JobStalled,
     StartFailed,
     Unreachable,
+    Straggler,
     Jitter,
 }
 

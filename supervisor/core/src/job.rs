@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::nodes::Pair;
 use crate::recovery::Streak;
 use crate::signal::{Checkpoint, Offer};
-use crate::spec::{JobSpec, Topology};
+use crate::spec::{JobSpec, Template, Topology};
 use crate::{Epoch, Incident, NodeName, Part, Rank, RunId, Slot};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,10 +101,16 @@ pub(crate) struct Plan {
     pub roster: Vec<Offer>,
     /// Ranks launched in this epoch or before have been ready once.
     pub proven: Epoch,
+    /// The role that is starting. Those after it wait.
+    #[serde(default)]
+    pub stage: usize,
+    /// The nodes on which `before_launch` has yet to succeed.
+    #[serde(default)]
+    pub unhooked: BTreeSet<NodeName>,
 }
 
 /// Where one process runs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Seat {
     pub node: NodeName,
     /// The daemon that is to start it. A later one may adopt it but must not start it again.
@@ -112,6 +118,28 @@ pub(crate) struct Seat {
     pub launch: u64,
     /// Those of all the job's ranks on that node, which no other job may have.
     pub gpus: Vec<String>,
+    #[serde(default)]
+    pub role: usize,
+    /// Its `{port}`, in a job with roles.
+    #[serde(default)]
+    pub port: u16,
+}
+
+/// A command that must succeed on a node before ranks start there.
+pub(crate) struct Chore<'a> {
+    pub node: &'a NodeName,
+    pub slot: Slot,
+    /// Its key in the job file.
+    pub key: &'static str,
+    pub command: &'a [Template],
+}
+
+impl Plan {
+    /// The ports that it has taken from those that nodes offered.
+    pub fn ports(&self) -> impl Iterator<Item = u16> {
+        let own = self.seats.iter().map(|seat| seat.port).filter(|port| *port != 0);
+        [self.head_port, self.engine_port].into_iter().chain(own)
+    }
 }
 
 impl Job {
@@ -149,17 +177,13 @@ impl Job {
         Slot { run: self.run, part, launch: seat.launch }
     }
 
-    pub(crate) fn prepare_slot(&self) -> Slot {
-        Slot { run: self.run, part: Part::Prepare, launch: self.epoch.0 }
-    }
-
     pub(crate) fn seats(&self) -> impl Iterator<Item = (Rank, &Seat)> {
         (0..).map(Rank).zip(&self.plan.seats)
     }
 
     /// The nodes that its ranks sit on, in ring order.
     pub(crate) fn nodes(&self) -> impl Iterator<Item = &NodeName> {
-        self.plan.seats.iter().step_by(self.spec.ranks_per_node as usize).map(|seat| &seat.node)
+        self.homes.iter().take_while(|_| !self.plan.seats.is_empty())
     }
 
     /// Whether its ranks on these two nodes talk to each other.
@@ -171,7 +195,25 @@ impl Job {
         })
     }
 
-    pub(crate) fn unprepared(&self) -> impl Iterator<Item = &NodeName> {
-        self.nodes().filter(|node| !self.spec.prepare.is_empty() && !self.prepared.contains(node))
+    /// The next one on each node that has any left.
+    pub(crate) fn chores(&self) -> impl Iterator<Item = Chore<'_>> {
+        self.nodes().filter_map(|node| {
+            let spec = &self.spec;
+            let (part, key, command) = if !spec.prepare.is_empty() && !self.prepared.contains(node)
+            {
+                (Part::Prepare, "prepare", &spec.prepare)
+            } else if self.plan.unhooked.contains(node) {
+                (Part::BeforeLaunch, "before_launch", &spec.before_launch)
+            } else {
+                return None;
+            };
+            let slot = Slot { run: self.run, part, launch: self.epoch.0 };
+            Some(Chore { node, slot, key, command })
+        })
+    }
+
+    /// The port on which a rank must listen to be ready, if its role says so.
+    pub(crate) fn awaited_port(&self, seat: &Seat) -> Option<u16> {
+        self.spec.roles.get(seat.role)?.must_listen.then_some(seat.port)
     }
 }

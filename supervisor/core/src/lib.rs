@@ -18,7 +18,9 @@ mod recovery;
 pub mod signal;
 pub mod spec;
 mod status;
+mod straggler;
 mod time;
+mod transport;
 mod verdict;
 mod vigil;
 

@@ -95,15 +95,22 @@ impl Members {
         self.change(node, |member| (member.is_drained, member.quarantine) = (false, None));
     }
 
-    /// Counts a fault against a node. In a cluster of one there is nowhere better to go.
+    /// Counts a fault against a node.
     pub fn strike(&mut self, now: Duration, node: &NodeName, kind: Kind) {
         let strikes = self.strikes.entry(node.clone()).or_default();
         strikes.retain(|at| now - *at < STRIKES_WITHIN);
         strikes.push(now);
-        if strikes.len() >= STRIKES && self.all.len() > 1 {
+        if strikes.len() >= STRIKES {
             strikes.clear();
-            self.quarantined_since.insert(node.clone(), now);
             let reason = format!("{STRIKES} faults in {}, the last {kind}", Short(STRIKES_WITHIN));
+            self.quarantine(now, node, reason);
+        }
+    }
+
+    /// In a cluster of one there is nowhere better to go.
+    pub fn quarantine(&mut self, now: Duration, node: &NodeName, reason: String) {
+        if self.all.len() > 1 {
+            self.quarantined_since.insert(node.clone(), now);
             self.change(node, |member| member.quarantine = Some(reason));
         }
     }

@@ -208,10 +208,12 @@ impl Nodes {
 /// Ages and counters differ all the time, and are left out.
 fn differ(old: &Report, new: &Report) -> bool {
     let same = |((old_slot, old), (new_slot, new)): ((&Slot, &Process), (&Slot, &Process))| {
-        old_slot == new_slot && old.is_alive() == new.is_alive() && old.sdk == new.sdk
+        (old_slot, old.is_alive(), old.listens) == (new_slot, new.is_alive(), new.listens)
+            && (&old.sdk, &old.alarm) == (&new.sdk, &new.alarm)
     };
     old.incarnation != new.incarnation
         || old.owners != new.owners
+        || old.parked != new.parked
         || old.processes.len() != new.processes.len()
         || !old.processes.iter().zip(&new.processes).all(same)
 }

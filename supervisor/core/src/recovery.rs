@@ -4,17 +4,27 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::spec::JobSpec;
+
 /// A run's failures since it last got anywhere.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Streak {
     restarts: u32,
     best_step: u64,
     last_lifetime: Duration,
+    /// All restarts of the run, whatever progress came between.
+    #[serde(default)]
+    total: u32,
+    #[serde(default)]
+    has_got_going: bool,
 }
 
 /// What an epoch achieved before its fault.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Attempt {
+    /// It ended with an error code, and not by a blow from outside.
+    pub gave_up: bool,
+    pub finished_a_collective: bool,
     pub gave_token: bool,
     pub step: u64,
     pub lifetime: Duration,
@@ -25,8 +35,33 @@ impl Streak {
     const FIRST_BACKOFF: Duration = Duration::from_millis(500);
     const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
+    /// Returns the wait before the next restart, or why there is none.
+    pub fn allow(&mut self, attempt: Attempt, spec: &JobSpec) -> Result<Duration, String> {
+        const START: Duration = Duration::from_secs(60);
+        let Attempt { finished_a_collective, gave_token, step, lifetime, .. } = attempt;
+        self.has_got_going |= finished_a_collective || gave_token || step > 0 || lifetime >= START;
+        let start_budget = spec.start_budget.filter(|_| attempt.gave_up && !self.has_got_going);
+
+        let (key, budget) = match (spec.restart_limit, start_budget) {
+            (Some(limit), _) if self.total >= limit => {
+                return Err(format!("its limit of restarts is {limit} (`restart.limit`)"));
+            }
+            (Some(_), _) => {
+                self.charge(attempt, u32::MAX);
+                return Ok(Duration::ZERO);
+            }
+            (None, Some(budget)) if budget < spec.restart_budget => ("start_budget", budget),
+            (None, _) => ("budget", spec.restart_budget),
+        };
+        self.charge(attempt, budget).ok_or_else(|| match budget {
+            0 => format!("`restart.{key}` is 0"),
+            1 => format!("its one restart made no progress (`restart.{key}`)"),
+            _ => format!("{budget} restarts in a row made no progress (`restart.{key}`)"),
+        })
+    }
+
     /// Charges one restart and returns the wait before it, unless the budget is spent.
-    pub fn charge(&mut self, attempt: Attempt, budget: u32) -> Option<Duration> {
+    fn charge(&mut self, attempt: Attempt, budget: u32) -> Option<Duration> {
         // Steps that only repeat earlier ones are no progress: a job may always die at step 50.
         if attempt.gave_token
             || attempt.step > self.best_step
@@ -40,6 +75,7 @@ impl Streak {
             return None;
         }
         self.restarts += 1;
+        self.total = self.total.saturating_add(1);
         Some(match self.restarts {
             1 => Duration::ZERO,
             n => (Self::FIRST_BACKOFF * (1 << (n - 2).min(16))).min(Self::LONGEST_BACKOFF),
@@ -48,6 +84,10 @@ impl Streak {
 
     pub fn restarts(&self) -> u32 {
         self.restarts
+    }
+
+    pub fn total(&self) -> u32 {
+        self.total
     }
 }
 

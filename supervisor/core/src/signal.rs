@@ -31,6 +31,11 @@ pub struct Report {
     pub owners: BTreeMap<RunId, bool>,
     /// A process that has outlived SIGKILL for long.
     pub unkillable: Option<u32>,
+    /// The runs for which it keeps a process ready.
+    pub parked: Vec<RunId>,
+    /// By run: what it is waiting for before it launches.
+    pub holdups: BTreeMap<RunId, String>,
+    pub forbids_drills: bool,
 }
 
 /// What the probes between a node and one other show.
@@ -64,11 +69,57 @@ pub struct Process {
     pub counters: Vec<Counters>,
     pub sdk: Option<Sdk>,
     pub abandoned: Option<Abandonment>,
+    pub alarm: Option<Alarm>,
+    /// It listens on the port that it was to be watched for.
+    pub listens: bool,
+    /// All the time that it has spent in collectives.
+    pub waited: Duration,
+    /// Since its GPUs last drew the power of real work, if they ever have.
+    pub gpu_idle: Option<Duration>,
+    /// What it says of itself, while it seems to be in trouble.
+    pub notes: Vec<String>,
+    /// Its processes, by the pids that they see themselves.
+    pub own_pids: Vec<u32>,
+    pub ras: Option<Ras>,
+}
+
+/// What a node knows to be wrong with the machine under a rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Alarm {
+    pub cause: Cause,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Memory,
+    /// One that needs a reset.
+    Gpu,
+}
+
+/// What NCCL's RAS said when it was last asked through one rank.
+#[derive(Clone, Debug, Default)]
+pub struct Ras {
+    pub age: Duration,
+    pub summary: Vec<String>,
+    pub suspects: Vec<Suspect>,
+}
+
+/// A process that RAS finds missing or behind, as RAS knows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Suspect {
+    pub rank: u32,
+    pub host: String,
+    pub pid: u32,
 }
 
 impl Process {
     pub fn is_alive(&self) -> bool {
         self.exit.is_none()
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        self.exit.as_ref().is_some_and(|exit| exit.how == Ending::SUCCESS && !exit.ordered)
     }
 
     /// How long it has been stopped or without a heartbeat.
@@ -175,6 +226,13 @@ pub struct Offer {
     pub protocol: u32,
     pub transports: Vec<String>,
     pub memory: String,
+    #[serde(default)]
+    pub vendor: String,
+    /// Its NCCL's version.
+    #[serde(default)]
+    pub library: String,
+    #[serde(default)]
+    pub nccl_id: Vec<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -197,6 +255,15 @@ pub struct Gateway {
     pub answered: Epoch,
     /// The newest epoch whose engine has given a new token.
     pub gave_token: Epoch,
+    pub stall: Option<Stall>,
+}
+
+/// An engine has had work, and shown no sign of doing it.
+#[derive(Clone, Debug, Default)]
+pub struct Stall {
+    pub epoch: Epoch,
+    pub age: Duration,
+    pub evidence: Vec<String>,
 }
 
 impl Gateway {
@@ -204,6 +271,6 @@ impl Gateway {
     pub(crate) fn update(&mut self, news: Self) {
         self.answered = self.answered.max(news.answered);
         self.gave_token = self.gave_token.max(news.gave_token);
-        self.url = news.url;
+        (self.url, self.stall) = (news.url, news.stall);
     }
 }

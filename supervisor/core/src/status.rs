@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use crate::nodes::{FRESH, Nodes};
 use crate::signal::Checkpoint;
-use crate::verdict::Scene;
-use crate::{Epoch, Job, Member, NodeName, Outcome, Part, Phase, Rank, RunId};
+use crate::verdict::{Scene, laggards};
+use crate::{Epoch, Job, Member, NodeName, Outcome, Part, Phase, Rank, RunId, Short, transport};
 
 const ENDING: &str = "its processes are ending";
 
@@ -28,6 +28,8 @@ pub struct JobStatus {
     pub gateway_pid: Option<u32>,
     pub ranks: Vec<RankStatus>,
     pub checkpoint: Option<Checkpoint>,
+    /// What is amiss but no fault. Each keeps its words for as long as it holds.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -45,6 +47,7 @@ pub enum JobState {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RankStatus {
     pub rank: Rank,
+    pub role: String,
     pub node: NodeName,
     /// While it lives.
     pub pid: Option<u32>,
@@ -61,6 +64,7 @@ pub struct NodeStatus {
     /// Why it is in quarantine.
     pub reason: Option<String>,
     pub gpus: Vec<String>,
+    pub forbids_drills: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -128,7 +132,8 @@ impl Nodes {
             Some(_) => NodeState::Ready,
         };
         let gpus = report.map(|report| report.gpus.clone()).unwrap_or_default();
-        NodeStatus { name, host, pid, address, state, reason, gpus }
+        let forbids_drills = report.is_some_and(|report| report.forbids_drills);
+        NodeStatus { name, host, pid, address, state, reason, gpus, forbids_drills }
     }
 }
 
@@ -141,7 +146,8 @@ impl Scene<'_> {
         let ranks = job.seats().map(|(rank, seat)| {
             let process = live(Part::Rank(rank), seat);
             let (pid, step) = process.map_or((None, None), |it| (it.pid, it.step));
-            RankStatus { rank, node: seat.node.clone(), pid, step }
+            let role = job.spec.role_name(seat.role).into();
+            RankStatus { rank, role, node: seat.node.clone(), pid, step }
         });
         let (state, reason) = self.state();
         JobStatus {
@@ -156,7 +162,19 @@ impl Scene<'_> {
             gateway_pid: job.gateway.as_ref().and_then(|seat| live(Part::Gateway, seat)?.pid),
             ranks: ranks.collect(),
             checkpoint: self.newest_checkpoint(),
+            warnings: self.warnings(),
         }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        const LONG_WAIT: Duration = Duration::from_secs(5);
+        let late = laggards(self).into_iter().filter(|it| it.waited >= LONG_WAIT).map(|it| {
+            format!("the ring has waited over {} for {}", Short(LONG_WAIT), self.culprit(it.seen))
+        });
+        let holdups = self.job.nodes().filter_map(|node| {
+            Some(format!("node {node} {}", self.nodes.report(node)?.holdups.get(&self.job.run)?))
+        });
+        late.chain(holdups).chain(transport::warning(&self.job.plan.roster)).collect()
     }
 
     pub(crate) fn newest_checkpoint(&self) -> Option<Checkpoint> {

@@ -110,6 +110,16 @@ impl Home {
         self.0.join("journal").join(job)
     }
 
+    /// What a job's containers have compiled.
+    pub fn cache(&self, job: &str) -> PathBuf {
+        self.0.join("cache").join(job)
+    }
+
+    /// While this file exists, no drill may touch the cluster.
+    pub fn drill_ban(&self) -> PathBuf {
+        self.0.join("no-drills")
+    }
+
     pub fn checkpoints(&self) -> PathBuf {
         self.0.join("checkpoints")
     }

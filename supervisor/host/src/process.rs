@@ -126,6 +126,13 @@ pub fn marked_with(name: &str, value: &str) -> Vec<u32> {
     all().filter(|pid| fs::read(format!("/proc/{pid}/environ")).is_ok_and(has_mark)).collect()
 }
 
+/// The pid that a process sees itself as, which in a container is not the one that we see.
+pub fn own_pid(pid: u32) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status.lines().find(|line| line.starts_with("NSpid:"))?.rsplit('\t').next()?.parse().ok()
+}
+
 /// Our own environment, less what is not UTF-8.
 pub fn text_variables() -> BTreeMap<String, String> {
     let text =

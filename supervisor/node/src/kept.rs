@@ -11,10 +11,11 @@ use rustix::process::Signal;
 use tokio::sync::{mpsc, watch};
 
 use crate::daemon::{Event, News};
+use crate::inquiry::{self, Inquiry};
 use crate::keeper::protocol::{Ending, Exit, Link, Order, State};
-use crate::millis;
 use crate::token::Token;
 use crate::vitals::Vitals;
+use crate::{millis, ports};
 
 /// How long a death stays in reports once nobody wants the process, for blame to weigh it.
 const LINGER: Duration = Duration::from_secs(1);
@@ -22,8 +23,24 @@ const LINGER: Duration = Duration::from_secs(1);
 /// SIGKILL takes longer only on a process that a driver or a dead mount holds in the kernel.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(30);
 
+/// What its launch asks the node to look out for.
+#[derive(Default)]
+pub(crate) struct Terms {
+    pub awaited_port: Option<u32>,
+    pub gpus: Vec<String>,
+    pub memory_floor: u64,
+    /// Its replacement has been parked, or has been tried.
+    pub has_understudy: bool,
+}
+
 pub(crate) struct Kept {
     pub token: Token,
+    pub terms: Terms,
+    pub alarm: Option<pb::Alarm>,
+    /// Since its GPUs last worked, if they ever have.
+    pub gpu_idle: Option<Duration>,
+    listens: bool,
+    inquiry: Inquiry,
     /// The last orders listed it.
     pub is_wanted: bool,
     /// What it last said, even if it has since hung up.
@@ -68,6 +85,11 @@ impl Kept {
         let ring = watch::Sender::default();
         Self {
             token,
+            terms: Terms::default(),
+            alarm: None,
+            gpu_idle: None,
+            listens: false,
+            inquiry: Inquiry::default(),
             is_wanted: true,
             sdk: None,
             abandoned: None,
@@ -83,6 +105,35 @@ impl Kept {
         self.state.is_gone
     }
 
+    pub fn is_alive(&self) -> bool {
+        self.state.exit.is_none()
+    }
+
+    pub fn has_member(&self, pid: u32) -> bool {
+        self.vitals.as_ref().is_some_and(|vitals| vitals.has_member(pid))
+    }
+
+    pub fn has_made_progress(&self) -> bool {
+        self.is_alive() && self.vitals.as_ref().is_some_and(Vitals::has_made_progress)
+    }
+
+    /// Makes its launch true, as far as that can be done to a running process.
+    pub fn follow(&mut self, launch: &pb::Launch) {
+        if let Some(grace) = launch.stop_within_ms {
+            self.order(Order::Stop(Duration::from_millis(grace)));
+        }
+        if let Some(ring) = &launch.ring
+            && (*self.ring.borrow() != *ring && ring.epoch >= self.ring.borrow().epoch)
+        {
+            self.ring.send_replace(ring.clone());
+        }
+        if self.token.slot.part() == pb::slot::Part::Rank {
+            self.terms.awaited_port = launch.awaited_port;
+            self.terms.gpus.clone_from(&launch.gpus);
+            self.terms.memory_floor = launch.memory_floor;
+        }
+    }
+
     pub fn has_keeper(&self) -> bool {
         self.orders.is_some()
     }
@@ -93,7 +144,7 @@ impl Kept {
     }
 
     pub fn is_calm(&self) -> bool {
-        let has_settled = self.state.exit.is_none() && self.state.age >= LINGER;
+        let has_settled = self.is_alive() && self.alarm.is_none() && self.state.age >= LINGER;
         has_settled && self.vitals.as_ref().is_some_and(Vitals::is_calm)
     }
 
@@ -121,7 +172,10 @@ impl Kept {
     }
 
     pub fn hear(&mut self, state: State) {
-        self.vitals.get_or_insert_with(|| Vitals::new(state.keeper, state.page.as_deref()));
+        let ancestor = state.ancestor.unwrap_or(state.keeper);
+        if self.vitals.as_ref().is_none_or(|vitals| vitals.ancestor != ancestor) {
+            self.vitals = Some(Vitals::new(ancestor, state.page.as_deref()));
+        }
         self.state = state;
     }
 
@@ -161,6 +215,12 @@ impl Kept {
                 vitals.find_members();
             }
             vitals.sample(elapsed);
+            if let Some(address) = self.state.ras.filter(|_| self.state.exit.is_none()) {
+                self.inquiry.pursue(elapsed, address, vitals.waiting_for());
+            }
+        }
+        if !self.listens && self.is_alive() {
+            self.listens = self.terms.awaited_port.is_some_and(ports::is_listened_on);
         }
     }
 
@@ -176,7 +236,14 @@ impl Kept {
             age_ms: millis(exit.age),
             last_lines: exit.last_lines,
         });
+        let is_still = self.vitals.as_ref().is_some_and(|it| it.still_for() >= inquiry::SUSPICIOUS);
+        let notes = self.state.notes.as_deref().filter(|_| is_still && self.is_alive());
         Process {
+            alarm: self.alarm.clone(),
+            listens: self.listens,
+            gpu_idle_ms: self.gpu_idle.map(millis),
+            notes: notes.and_then(inquiry::read_notes).unwrap_or_default(),
+            ras: self.inquiry.report(),
             slot: Some(self.token.slot),
             pid: self.state.pid,
             age_ms: millis(self.state.age),

@@ -3,11 +3,17 @@
 //! A node reports what is, and makes true what it is ordered. It judges only while it has no
 //! controller, and then only whether to end its ranks.
 
+mod charge;
+mod container;
 mod daemon;
+mod gpus;
+mod inquiry;
 pub mod keeper;
 mod kept;
 mod launcher;
+mod memory;
 mod owners;
+mod parking;
 mod ports;
 mod probes;
 mod rendezvous;

@@ -1,12 +1,15 @@
 //! Ports for the controller to hand to jobs, so that planning needs no round trip.
 
+use std::fs;
 use std::net::TcpListener;
 use std::ops::Range;
 
 /// Below the kernel's range for outgoing connections, one of which could otherwise take a port
 /// while an engine is still loading.
 const RANGE: Range<u64> = 20_000..32_768;
-const OFFERED: usize = 8;
+const OFFERED: usize = 12;
+/// Apart from those, since NCCL binds one only long after it was chosen.
+const RAS_RANGE: Range<u64> = 12_000..20_000;
 
 #[derive(Default)]
 pub(crate) struct FreePorts(pub Vec<u32>);
@@ -14,8 +17,7 @@ pub(crate) struct FreePorts(pub Vec<u32>);
 impl FreePorts {
     /// Replaces the ports that jobs have taken, and any that something else has.
     pub fn refresh(&mut self, is_taken: impl Fn(u32) -> bool) {
-        let is_free =
-            |port: u32| !is_taken(port) && TcpListener::bind(("0.0.0.0", port as u16)).is_ok();
+        let is_free = |port: u32| !is_taken(port) && can_bind(port as u16);
         self.0.retain(|port| is_free(*port));
         for _ in 0..100 {
             if self.0.len() == OFFERED {
@@ -27,4 +29,37 @@ impl FreePorts {
             }
         }
     }
+}
+
+/// Handed out in turn, so that no two ranks of a node get the same.
+pub(crate) struct RasPorts(u64);
+
+impl RasPorts {
+    pub fn new() -> Self {
+        Self(crate::random() >> 1)
+    }
+
+    pub fn next(&mut self) -> Option<u16> {
+        let turns = (0..100).map(|_| {
+            self.0 += 1;
+            (RAS_RANGE.start + self.0 % (RAS_RANGE.end - RAS_RANGE.start)) as u16
+        });
+        turns.into_iter().find(|port| can_bind(*port))
+    }
+}
+
+fn can_bind(port: u16) -> bool {
+    TcpListener::bind(("0.0.0.0", port)).is_ok()
+}
+
+/// Asks the kernel, since a server may take a probe for its one client.
+pub(crate) fn is_listened_on(port: u32) -> bool {
+    const LISTEN: &str = "0A";
+    let suffix = format!(":{port:04X}");
+    let listens = |line: &str| {
+        let mut fields = line.split_ascii_whitespace();
+        fields.nth(1).is_some_and(|local| local.ends_with(&suffix)) && fields.nth(1) == Some(LISTEN)
+    };
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"];
+    tables.iter().flat_map(fs::read_to_string).any(|table| table.lines().any(listens))
 }

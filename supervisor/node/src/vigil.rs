@@ -72,7 +72,7 @@ impl Vigils {
                 match kept.token.slot.part() {
                     Part::Rank => kept.abandon(account.clone()),
                     Part::Gateway => kept.order(Order::Stop(GATEWAY_GRACE)),
-                    Part::Prepare => {}
+                    Part::Prepare | Part::BeforeLaunch => {}
                 }
             }
         }

@@ -14,9 +14,11 @@ use crate::millis;
 /// A tree that spends this many ticks of a window, about a tenth, is at work.
 const WORK_TICKS: u64 = 3;
 const WORK_WINDOW: Duration = Duration::from_millis(280);
+const MOST_PIDS: usize = 256;
 
 pub(crate) struct Vitals {
-    keeper: u32,
+    /// The keeper, or a container's first process.
+    pub ancestor: u32,
     page: Option<Reader>,
     members: BTreeMap<u32, Member>,
     snapshot: Snapshot,
@@ -25,6 +27,7 @@ pub(crate) struct Vitals {
     counter_ages: Vec<CounterAges>,
     window: Window,
     idle: Duration,
+    waited: Duration,
 }
 
 #[derive(Default)]
@@ -35,6 +38,7 @@ struct CounterAges {
 
 #[derive(Default)]
 struct Member {
+    own_pid: u32,
     start_ticks: Option<u64>,
     stopped_for: Option<Duration>,
 }
@@ -48,9 +52,9 @@ struct Window {
 }
 
 impl Vitals {
-    pub fn new(keeper: u32, page: Option<&Path>) -> Self {
+    pub fn new(ancestor: u32, page: Option<&Path>) -> Self {
         let mut vitals = Self {
-            keeper,
+            ancestor,
             page: page.and_then(|path| Reader::open(path).ok()),
             members: BTreeMap::new(),
             snapshot: Snapshot::default(),
@@ -58,15 +62,38 @@ impl Vitals {
             counter_ages: Vec::new(),
             window: Window::default(),
             idle: Duration::ZERO,
+            waited: Duration::ZERO,
         };
         vitals.find_members();
         vitals
     }
 
     pub fn find_members(&mut self) {
-        for pid in process::descendants(self.keeper) {
-            self.members.entry(pid).or_default();
+        for pid in process::descendants(self.ancestor) {
+            let own_pid = || process::own_pid(pid).unwrap_or(pid);
+            self.members
+                .entry(pid)
+                .or_insert_with(|| Member { own_pid: own_pid(), ..Member::default() });
         }
+    }
+
+    pub fn has_member(&self, pid: u32) -> bool {
+        self.members.contains_key(&pid)
+    }
+
+    /// How long it has been in one collective, if it is in one.
+    pub fn waiting_for(&self) -> Option<Duration> {
+        let counters = self.snapshot.counters.iter().zip(&self.counter_ages);
+        counters.filter(|(it, _)| it.entered > it.finished).map(|(_, age)| age.either).max()
+    }
+
+    /// Since any of its counters moved.
+    pub fn still_for(&self) -> Duration {
+        self.counter_ages.iter().map(|age| age.either).min().unwrap_or(Duration::MAX)
+    }
+
+    pub fn has_made_progress(&self) -> bool {
+        self.snapshot.step.is_some() || self.snapshot.counters.iter().any(|it| it.finished > 0)
     }
 
     /// The processes last seen in the tree that are still the same ones.
@@ -107,10 +134,13 @@ impl Vitals {
         };
         self.counter_ages = new.counters.iter().map(ages).collect();
         self.snapshot = new;
+        if self.waiting_for().is_some() {
+            self.waited += elapsed;
+        }
     }
 
     fn sample_members(&mut self, elapsed: Duration) {
-        let (mut ticks, mut is_active, keeper) = (0, false, self.keeper);
+        let (mut ticks, mut is_active, keeper) = (0, false, self.ancestor);
         self.members.retain(|pid, member| {
             let Some(stat) = Stat::of(*pid) else { return false };
             if *member.start_ticks.get_or_insert(stat.start_ticks) != stat.start_ticks {
@@ -173,6 +203,8 @@ impl Vitals {
             idle_ms: millis(self.idle),
             step: self.snapshot.step,
             counters: counters.collect(),
+            waited_ms: millis(self.waited),
+            own_pids: self.members.values().map(|member| member.own_pid).take(MOST_PIDS).collect(),
             ..Process::default()
         }
     }

@@ -46,12 +46,20 @@ fn show_job(job: &Job) {
         let age = print::millis(checkpoint.age_ms);
         print::line(format_args!("  newest checkpoint: step {}, {age} old", checkpoint.step));
     }
+    for warning in &job.warnings {
+        print::line(format_args!("  warning: {}", plain(warning)));
+    }
     if !job.ranks.is_empty() {
-        let ranks = job
-            .ranks
-            .iter()
-            .map(|it| [it.rank.to_string(), plain(&it.node), or_dash(it.pid), or_dash(it.step)]);
-        print::table(["RANK", "NODE", "PID", "STEP"], ranks);
+        let ranks = job.ranks.iter().map(|it| {
+            [
+                it.rank.to_string(),
+                plain(&it.role),
+                plain(&it.node),
+                or_dash(it.pid),
+                or_dash(it.step),
+            ]
+        });
+        print::table(["RANK", "ROLE", "NODE", "PID", "STEP"], ranks);
     }
     print::line("");
 }

@@ -161,7 +161,7 @@ impl Referee {
         );
         let is_stored = match part {
             Part::Rank(rank) => layout.and_then(|nodes| nodes.get(rank.0 as usize)) == Some(node),
-            Part::Prepare => layout.is_some_and(|nodes| nodes.contains(node)),
+            Part::Prepare | Part::BeforeLaunch => layout.is_some_and(|nodes| nodes.contains(node)),
             Part::Gateway => history.is_some(),
         };
         self.demand(

@@ -157,7 +157,7 @@ impl Process {
                 self.dismiss(now);
             }
             Part::Gateway => self.stop(now, ms(1000)),
-            Part::Prepare => {}
+            Part::Prepare | Part::BeforeLaunch => {}
         }
     }
 

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use ringkeeper_core::{Epoch, Route, signal};
 use ringkeeper_proto::gateway as pb;
 
@@ -6,6 +8,11 @@ pub(crate) fn state(state: pb::GatewayState) -> signal::Gateway {
         url: Some(state.url),
         answered: Epoch(state.answered_epoch),
         gave_token: Epoch(state.token_epoch),
+        stall: state.stall.map(|pb::Stall { epoch, age_ms, evidence }| signal::Stall {
+            epoch: Epoch(epoch),
+            age: Duration::from_millis(age_ms),
+            evidence,
+        }),
     }
 }
 

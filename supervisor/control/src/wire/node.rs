@@ -1,15 +1,16 @@
 use std::time::Duration;
 
 use ringkeeper_core::signal::{
-    Abandonment, Breakage, Checkpoint, Counters, Ending, Exit, Offer, Peer, Process, Report, Sdk,
-    Stopped,
+    Abandonment, Alarm, Breakage, Cause, Checkpoint, Counters, Ending, Exit, Offer, Peer, Process,
+    Ras, Report, Sdk, Stopped, Suspect,
 };
 use ringkeeper_core::{
     Epoch, Launch, NodeName, Orders, Owner, Part, Rank, Ring, RunId, Slot, WallTime,
 };
 use ringkeeper_proto::node::exit::How;
-use ringkeeper_proto::node::{self as pb, slot};
-use ringkeeper_proto::{operator, rank};
+use ringkeeper_proto::node::{self as pb, alarm, slot};
+use ringkeeper_proto::{env, operator, rank};
+use serde_json::json;
 
 use super::millis;
 use crate::store::Term;
@@ -32,6 +33,9 @@ pub(crate) fn report(report: pb::Report) -> Report {
         peers: report.peers.into_iter().map(|(name, it)| (NodeName(name), peer(it))).collect(),
         owners: report.owners.into_iter().map(|(run, lives)| (RunId(run), lives)).collect(),
         unkillable: report.unkillable,
+        parked: report.parked.into_iter().map(RunId).collect(),
+        holdups: report.holdups.into_iter().map(|(run, why)| (RunId(run), why)).collect(),
+        forbids_drills: report.forbids_drills,
     }
 }
 
@@ -69,7 +73,28 @@ fn process(process: pb::Process) -> Process {
             lost: lost.map(NodeName),
             frozen: frozen.map(Rank),
         }),
+        alarm: process.alarm.map(alarm),
+        listens: process.listens,
+        waited: Duration::from_millis(process.waited_ms),
+        gpu_idle: process.gpu_idle_ms.map(Duration::from_millis),
+        notes: process.notes,
+        own_pids: process.own_pids,
+        ras: process.ras.map(ras),
     }
+}
+
+fn alarm(alarm: pb::Alarm) -> Alarm {
+    let cause = match alarm.cause() {
+        alarm::Cause::Memory => Cause::Memory,
+        alarm::Cause::Gpu => Cause::Gpu,
+    };
+    Alarm { cause, reason: alarm.reason }
+}
+
+fn ras(pb::Ras { age_ms, summary, suspects }: pb::Ras) -> Ras {
+    let suspect = |pb::ras::Suspect { rank, host, pid }| Suspect { rank, host, pid };
+    let suspects = suspects.into_iter().map(suspect).collect();
+    Ras { age: Duration::from_millis(age_ms), summary, suspects }
 }
 
 fn exit(exit: pb::Exit) -> Exit {
@@ -88,14 +113,19 @@ fn exit(exit: pb::Exit) -> Exit {
 }
 
 fn sdk(state: rank::RankState) -> Sdk {
-    Sdk {
-        epoch: Epoch(state.epoch),
-        offer: state.offer.map(|rank::Offer { address, protocol, transports, memory, .. }| Offer {
+    let offer =
+        |rank::Offer { address, protocol, transports, memory, vendor, library, nccl_id }| Offer {
             address,
             protocol,
             transports,
             memory,
-        }),
+            vendor,
+            library,
+            nccl_id,
+        };
+    Sdk {
+        epoch: Epoch(state.epoch),
+        offer: state.offer.map(offer),
         ready: state.ready,
         breakage: state.breakage.map(|it| Breakage {
             reason: it.reason,
@@ -135,7 +165,13 @@ fn owner(Owner { boot_id, pid, start_ticks }: Owner) -> operator::Owner {
     operator::Owner { boot_id, pid, start_ticks }
 }
 
-fn launch(launch: Launch) -> pb::Launch {
+fn launch(mut launch: Launch) -> pb::Launch {
+    let spec = &launch.spec;
+    if launch.slot.part == Part::Gateway {
+        let (serve, timeouts, world_size) = (&spec.serve, &spec.timeouts, launch.world_size);
+        let brief = json!({"serve": serve, "timeouts": timeouts, "world_size": world_size});
+        launch.env.insert(env::SERVE.into(), brief.to_string());
+    }
     pb::Launch {
         slot: Some(slot_to(launch.slot)),
         job: launch.job,
@@ -147,21 +183,23 @@ fn launch(launch: Launch) -> pb::Launch {
         owner: launch.owner.map(owner),
         ring: launch.ring.map(ring),
         ports: launch.ports.into_iter().map(u32::from).collect(),
+        awaited_port: launch.awaited_port.map(u32::from),
+        gpus: launch.gpus,
+        container: spec.container.as_ref().map(|container| json!(container).to_string()),
+        memory_floor: spec.memory_floor,
+        is_plugin_off: spec.is_plugin_off,
+        restarts_warm: spec.restarts_warm,
     }
 }
 
 fn ring(ring: Ring) -> rank::RingOrder {
-    let offer = |Offer { address, protocol, transports, memory }| rank::Offer {
-        address,
-        protocol,
-        transports,
-        memory,
-        ..Default::default()
+    let offer = |Offer { address, protocol, transports, memory, vendor, library, nccl_id }| {
+        rank::Offer { address, protocol, transports, memory, vendor, library, nccl_id }
     };
     let secret = blake3::keyed_hash(&ring.secret, &ring.epoch.0.to_le_bytes());
     rank::RingOrder {
         epoch: ring.epoch.0,
-        transport: "tcp".into(),
+        transport: ring.transport,
         secret: if ring.roster.is_empty() { Vec::new() } else { secret.as_bytes().into() },
         roster: ring.roster.into_iter().map(offer).collect(),
     }
@@ -171,6 +209,7 @@ fn slot_from(slot: pb::Slot) -> Slot {
     let part = match slot.part() {
         slot::Part::Rank => Part::Rank(Rank(slot.rank)),
         slot::Part::Prepare => Part::Prepare,
+        slot::Part::BeforeLaunch => Part::BeforeLaunch,
         slot::Part::Gateway => Part::Gateway,
     };
     Slot { run: RunId(slot.run), part, launch: slot.launch }
@@ -180,6 +219,7 @@ fn slot_to(slot: Slot) -> pb::Slot {
     let (part, rank) = match slot.part {
         Part::Rank(rank) => (slot::Part::Rank, rank.0),
         Part::Prepare => (slot::Part::Prepare, 0),
+        Part::BeforeLaunch => (slot::Part::BeforeLaunch, 0),
         Part::Gateway => (slot::Part::Gateway, 0),
     };
     pb::Slot { run: slot.run.0, part: part.into(), rank, launch: slot.launch }

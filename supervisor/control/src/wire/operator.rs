@@ -20,7 +20,7 @@ pub(crate) fn status(cluster: &Cluster, all_runs: bool) -> pb::Status {
         address: node.address,
         reason: node.reason,
         gpus: node.gpus,
-        forbids_drills: false,
+        forbids_drills: node.forbids_drills,
     });
     pb::Status { controller: None, nodes: nodes.collect(), jobs }
 }
@@ -46,7 +46,7 @@ pub(crate) fn owner(pb::Owner { boot_id, pid, start_ticks }: pb::Owner) -> Owner
 pub(crate) fn job(job: JobStatus) -> pb::Job {
     let ranks = job.ranks.into_iter().map(|rank| pb::Rank {
         rank: rank.rank.0,
-        role: "main".into(),
+        role: rank.role,
         node: rank.node.0,
         pid: rank.pid,
         step: rank.step,
@@ -57,7 +57,7 @@ pub(crate) fn job(job: JobStatus) -> pb::Job {
         state: job.state.to_string(),
         reason: job.reason,
         held_for_ms: job.held_for.map(millis),
-        warnings: Vec::new(),
+        warnings: job.warnings,
         ending: job.is_ending,
         epoch: job.epoch.0,
         url: job.url,

@@ -13,7 +13,7 @@ use crate::{Culprit, Epoch, Kind, NodeName, Outcome, Phase, Rank, Short, Slot};
 const GATHER: Duration = Duration::from_millis(500);
 
 /// In a longer run of failures, the oldest stay on record as never recovered.
-const MOST_OPEN: usize = 64;
+const MOST_OPEN: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct Gathering {
@@ -37,6 +37,9 @@ impl Turn<'_> {
         let (attempt, recurs, kind) = (self.attempt(verdict.age), verdict.recurs, verdict.kind);
         let culprits: Vec<Rank> = verdict.culprits.iter().filter_map(|it| it.rank).collect();
         let blamed: BTreeSet<_> = verdict.culprits.iter().map(|it| it.node.clone()).collect();
+        for node in &verdict.unfit {
+            self.nodes.members.quarantine(self.now.steady, node, format!("it had a {kind}"));
+        }
         self.watch.gathering = (kind == Kind::RankExited).then(|| self.start_gathering());
         let incident = self.docket.draft(self.job, verdict, self.now.wall);
         self.watch.detected.insert(incident.id, self.now.steady);
@@ -46,16 +49,12 @@ impl Turn<'_> {
         }
         self.amend_blame();
 
-        let budget = self.job.spec.restart_budget;
         if recurs {
             return self.give_up("trying again would fail in the same way".into());
         }
-        let Some(backoff) = self.job.streak.charge(attempt, budget) else {
-            return self.give_up(match budget {
-                0 => "`restart.budget` is 0".into(),
-                1 => "its one restart made no progress (`restart.budget`)".into(),
-                _ => format!("{budget} restarts in a row made no progress (`restart.budget`)"),
-            });
+        let backoff = match self.job.streak.allow(attempt, &self.job.spec) {
+            Ok(backoff) => backoff,
+            Err(reason) => return self.give_up(reason),
         };
         let is_repeated = self.job.streak.restarts() > 1;
         self.remember(kind, blamed, is_repeated);
@@ -87,9 +86,14 @@ impl Turn<'_> {
 
     fn attempt(&self, fault_age: Duration) -> Attempt {
         let ran = if self.job.phase == Phase::Running { self.in_phase() } else { Duration::ZERO };
+        let scene = self.scene();
+        let exits = || scene.known().filter_map(|seen| Some(&seen.process.exit.as_ref()?.how));
+        let mut counters = scene.known().flat_map(|seen| &seen.process.counters);
         Attempt {
+            gave_up: exits().next().is_some() && exits().all(|how| matches!(how, Ending::Code(_))),
+            finished_a_collective: counters.any(|it| it.finished > 0),
             gave_token: self.watch.gateway.gave_token == self.job.epoch,
-            step: self.scene().known().filter_map(|seen| seen.process.step).max().unwrap_or(0),
+            step: scene.known().filter_map(|seen| seen.process.step).max().unwrap_or(0),
             lifetime: ran.saturating_sub(fault_age),
         }
     }

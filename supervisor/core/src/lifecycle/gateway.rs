@@ -47,7 +47,7 @@ impl Turn<'_> {
         if let Some(report) = node.and_then(|node| self.nodes.report(&node)) {
             let launch = self.job.gateway.as_ref().map_or(1, |seat| seat.launch + 1);
             let (node, incarnation) = (report.name.clone(), report.incarnation);
-            self.job.gateway = Some(Seat { node, incarnation, launch, gpus: Vec::new() });
+            self.job.gateway = Some(Seat { node, incarnation, launch, ..Seat::default() });
         }
     }
 }

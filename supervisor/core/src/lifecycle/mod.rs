@@ -2,6 +2,7 @@
 
 mod fault;
 mod gateway;
+mod launch;
 mod moves;
 mod record;
 
@@ -13,13 +14,10 @@ use crate::incident::Docket;
 use crate::jitter::Episodes;
 use crate::job::Plan;
 use crate::nodes::Nodes;
-use crate::signal::{self, Ending, Process};
+use crate::signal::{self, Report};
+use crate::straggler::Race;
 use crate::verdict::Scene;
 use crate::{Epoch, Incident, Job, NodeName, Now, Outcome, Phase, RunId};
-
-/// A rank that has lived this long without turning to the SDK is taken for an unmodified program,
-/// of which we can only know that it runs.
-const SETTLE: Duration = Duration::from_millis(250);
 
 /// What the controller keeps in mind about a job. A new controller starts it afresh.
 #[derive(Debug, Default)]
@@ -32,6 +30,9 @@ pub(crate) struct Watch {
     held_since: Duration,
     could_grow_since: Option<Duration>,
     episodes: Episodes,
+    race: Race,
+    /// The incident of a rank that straggles, and when it was detected.
+    straggler: Option<(Incident, Duration)>,
     /// The incident of each node that is unreachable, and when it was detected.
     unreachable: BTreeMap<NodeName, (Incident, Duration)>,
     gathering: Option<fault::Gathering>,
@@ -50,7 +51,8 @@ impl Watch {
 
     pub fn scene<'a>(&self, job: &'a Job, nodes: &'a Nodes, now: Duration) -> Scene<'a> {
         let broken_for = self.broken_since.map(|since| now - since);
-        Scene { job, nodes, now, watched: now - self.timers_began, broken_for }
+        let stall = self.gateway.stall.clone().filter(|stall| stall.epoch == job.epoch);
+        Scene { job, nodes, now, watched: now - self.timers_began, broken_for, stall }
     }
 }
 
@@ -124,7 +126,7 @@ impl Turn<'_> {
         if self.job.hold.is_some() {
             return self.advance();
         }
-        if let Some(verdict) = self.scene().judge() {
+        if let Some(verdict) = self.scene().judge().or_else(|| self.record_straggler()) {
             return self.recover(verdict);
         }
         // That there is one must outlive us. Ranks that have moved would else start from nothing.
@@ -154,7 +156,8 @@ impl Turn<'_> {
     }
 
     fn advance(&mut self) {
-        if self.scene().all(|seen| succeeded(seen.process)) {
+        // Earlier roles only serve the main one, and are stopped once it is done.
+        if self.scene().all_of(self.job.spec.main_role(), |seen| seen.process.has_succeeded()) {
             return self.end(Outcome::Succeeded);
         }
         if !self.job.cooperative && self.scene().known().any(|seen| seen.process.sdk.is_some()) {
@@ -164,47 +167,10 @@ impl Turn<'_> {
         }
         match self.job.phase {
             Phase::BackingOff(wait) if self.in_phase() >= wait => self.enter(self.first_phase()),
-            Phase::Preparing => self.await_prepare(),
+            Phase::Preparing => self.await_chores(),
             Phase::Launching => self.await_ranks(),
             Phase::AwaitingEngine if self.watch.gateway.answered == self.job.epoch => self.run(),
             _ => {}
-        }
-    }
-
-    fn await_prepare(&mut self) {
-        let slot = self.job.prepare_slot();
-        let is_done = |node: &&_| self.nodes.process(node, slot).is_some_and(succeeded);
-        let done: Vec<_> = self.job.unprepared().filter(is_done).cloned().collect();
-        self.job.prepared.extend(done);
-        // A controller that died before it could store its reason may have ended one.
-        let was_ended = |node| self.nodes.process(node, slot).is_some_and(|it| !it.is_alive());
-        if self.job.hold.is_none() && self.job.unprepared().any(was_ended) {
-            let is_cooperative = self.job.cooperative;
-            self.replan(|_| is_cooperative, Duration::ZERO);
-        } else if self.first_phase() == Phase::Launching {
-            self.enter(Phase::Launching);
-        }
-    }
-
-    fn await_ranks(&mut self) {
-        let scene = self.scene();
-        let is_ready = scene.all(|seen| {
-            if self.job.cooperative {
-                scene.sdk(seen).is_some_and(|sdk| sdk.ready)
-            } else {
-                seen.process.age >= SETTLE || succeeded(seen.process)
-            }
-        });
-        if is_ready {
-            self.job.plan.proven = self.job.epoch;
-            if self.job.spec.serve.is_some() {
-                self.enter(Phase::AwaitingEngine)
-            } else {
-                self.run()
-            }
-        } else if self.job.plan.roster.is_empty() && scene.all(|seen| scene.has_offered(seen)) {
-            self.job.plan.roster =
-                scene.known().filter_map(|seen| scene.sdk(seen)?.offer.clone()).collect();
         }
     }
 
@@ -225,9 +191,11 @@ impl Turn<'_> {
         const SIGKILL_TAKES: Duration = Duration::from_secs(10);
         let (run, timeouts) = (self.job.run, &self.job.spec.timeouts);
         let heard = |node| self.nodes.silence(self.now.steady, node) < timeouts.silent;
-        let lingers = self.nodes.reports().filter(|report| heard(&report.name)).any(|report| {
-            report.processes.iter().any(|(slot, process)| slot.run == run && process.is_alive())
-        });
+        let holds_any = |report: &Report| {
+            report.parked.contains(&run)
+                || report.processes.iter().any(|(slot, it)| slot.run == run && it.is_alive())
+        };
+        let lingers = self.nodes.reports().filter(|report| heard(&report.name)).any(holds_any);
         let unheard_of =
             self.job.nodes().any(|node| self.nodes.report(node).is_none() && heard(node));
         if (lingers || unheard_of) && self.in_phase() < timeouts.stop + SIGKILL_TAKES {
@@ -242,8 +210,4 @@ impl Turn<'_> {
         self.job.gateway = None;
         self.job.open.clear();
     }
-}
-
-fn succeeded(process: &Process) -> bool {
-    process.exit.as_ref().is_some_and(|exit| exit.how == Ending::SUCCESS && !exit.ordered)
 }

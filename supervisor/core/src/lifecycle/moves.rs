@@ -1,11 +1,13 @@
 //! Begins epochs: after a fault, after a wait, or to move a healthy job to better nodes.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Turn;
 use crate::jitter::Episodes;
 use crate::job::Plan;
 use crate::placement::Placer;
+use crate::straggler::Race;
 use crate::{Epoch, NodeName, Phase, Rank};
 
 /// Nodes that are started together attach within this time, so a job holds out for them all.
@@ -71,20 +73,20 @@ impl Turn<'_> {
         }
     }
 
-    pub(super) fn first_phase(&self) -> Phase {
-        if self.job.unprepared().next().is_some() { Phase::Preparing } else { Phase::Launching }
-    }
-
     fn begin(&mut self, planned: Result<Plan, String>, backoff: Duration) {
         self.job.checkpoint = self.scene().newest_checkpoint();
         self.job.epoch = Epoch(self.job.epoch.0 + 1);
         self.watch.broken_since = None;
         self.watch.could_grow_since = None;
         self.watch.episodes = Episodes::default();
+        self.watch.race = Race::default();
+        self.close_straggler();
         match planned {
             Ok(plan) => {
+                let mut met = BTreeSet::new();
+                let nodes = plan.seats.iter().map(|seat| &seat.node);
+                self.job.homes = nodes.filter(|node| met.insert(*node)).cloned().collect();
                 self.job.plan = plan;
-                self.job.homes = self.job.nodes().cloned().collect();
                 self.job.largest = self.job.largest.max(self.job.homes.len());
                 self.enter(if backoff.is_zero() {
                     self.first_phase()

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Turn;
-use crate::verdict::unreachable;
+use crate::verdict::{Verdict, unreachable};
 
 impl Turn<'_> {
     pub(super) fn record_jitter(&mut self) {
@@ -12,6 +12,36 @@ impl Turn<'_> {
             let mut incident = self.docket.draft(self.job, verdict, self.now.wall);
             incident.action = "none: it cleared in time".into();
             self.docket.close(incident, self.now.wall, Some(Duration::ZERO));
+        }
+    }
+
+    /// Returns a straggler that is to be evicted, and records any other.
+    pub(super) fn record_straggler(&mut self) -> Option<Verdict> {
+        let now = self.now.steady;
+        let scene = self.watch.scene(self.job, self.nodes, now);
+        let verdict = self.watch.race.follow(&scene);
+        if !self.watch.race.has_straggler() {
+            self.close_straggler();
+        }
+        let mut verdict = verdict?;
+        // Evicting it twice from a node that it cannot leave would only cost time.
+        let node = verdict.culprits[0].node.clone();
+        let has_been_tried =
+            self.nodes.members.get(&node).is_some_and(|it| it.quarantine.is_some());
+        if self.job.spec.evicts_stragglers && !has_been_tried {
+            verdict.unfit.push(node);
+            return Some(verdict);
+        }
+        let mut incident = self.docket.draft(self.job, verdict, self.now.wall);
+        incident.action = "none: the job goes on at its pace".into();
+        self.docket.file(incident.clone());
+        self.watch.straggler = Some((incident, now));
+        None
+    }
+
+    pub(super) fn close_straggler(&mut self) {
+        if let Some((incident, since)) = self.watch.straggler.take() {
+            self.docket.close(incident, self.now.wall, Some(self.now.steady - since));
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::job::Seat;
 use crate::nodes::Nodes;
 use crate::signal::{Offer, Report};
-use crate::spec::{Placeholder, Template, file_name};
-use crate::{Epoch, Job, Outcome, Owner, Part, Phase, Rank, Slot};
+use crate::spec::{JobSpec, Placeholder, Template, file_name};
+use crate::{Epoch, Job, Outcome, Owner, Part, Phase, Rank, Slot, transport};
 
 /// One process that should run. A node ends whatever it has no order for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,8 +27,14 @@ pub struct Launch {
     pub env: BTreeMap<String, String>,
     pub owner: Option<Owner>,
     pub ring: Option<Ring>,
-    /// The ports that the job has taken from those its head offered.
+    /// The ports that the job has taken from those that nodes offered.
     pub ports: Vec<u16>,
+    /// Say when something listens on this one.
+    pub awaited_port: Option<u16>,
+    /// Those that the job has reserved on the node.
+    pub gpus: Vec<String>,
+    pub world_size: usize,
+    pub spec: Arc<JobSpec>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +42,8 @@ pub struct Ring {
     pub epoch: Epoch,
     /// Empty until every rank has made its offer.
     pub roster: Vec<Offer>,
+    /// The one that all of the roster are to use.
+    pub transport: String,
     /// The run's secret, from which the epoch's is to be derived.
     pub secret: [u8; 32],
 }
@@ -44,22 +53,21 @@ pub struct Ring {
 pub(super) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) -> Vec<Launch> {
     let is_here = |seat: &Seat, slot| seat.node == node.name && !nodes.has_forgotten(seat, slot);
     let may_launch = !matches!(stored.phase, Phase::BackingOff(_) | Phase::Preparing);
-    let writer = Writer { job: stored, node };
+    let writer = Writer { job: stored, nodes, node };
     let mut launches = Vec::new();
 
-    if stored.phase == Phase::Preparing && stored.unprepared().any(|name| *name == node.name) {
-        launches.push(writer.program(
-            stored.prepare_slot(),
-            &stored.spec.prepare,
-            writer.first_rank(),
-        ));
+    if stored.phase == Phase::Preparing
+        && let Some(chore) = stored.chores().find(|chore| *chore.node == node.name)
+    {
+        launches.push(writer.program(chore.slot, chore.command, writer.first_rank()));
     }
     for (rank, seat) in stored.seats() {
         let slot = stored.slot(Part::Rank(rank), seat);
         let is_survivor = node.processes.contains_key(&slot);
         let is_condemned =
             !draft.open.is_empty() && draft.plan.seats.get(rank.0 as usize) != Some(seat);
-        if is_here(seat, slot) && (may_launch || is_survivor) && !is_condemned {
+        let is_due = may_launch && seat.role <= stored.plan.stage;
+        if is_here(seat, slot) && (is_due || is_survivor) && !is_condemned {
             launches.push(writer.rank(slot, rank));
         }
     }
@@ -88,6 +96,7 @@ pub(super) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) 
 
 struct Writer<'a> {
     job: &'a Job,
+    nodes: &'a Nodes,
     node: &'a Report,
 }
 
@@ -104,7 +113,11 @@ impl Writer<'_> {
             env: BTreeMap::new(),
             owner: origin.owner.clone().filter(|_| origin.machine == self.node.machine),
             ring: None,
-            ports: vec![plan.head_port, plan.engine_port],
+            ports: plan.ports().collect(),
+            awaited_port: None,
+            gpus: Vec::new(),
+            world_size: plan.seats.len(),
+            spec: spec.clone(),
         }
     }
 
@@ -119,18 +132,16 @@ impl Writer<'_> {
     }
 
     fn program(&self, slot: Slot, command: &[Template], rank: Rank) -> Launch {
-        let render = |template: &Template| template.render(|it| self.value(it, rank));
-        let mut launch = self.bare(slot);
-        launch.command = command.iter().map(render).collect();
-        launch
-            .env
-            .extend(self.job.spec.env.iter().map(|(name, value)| (name.clone(), render(value))));
-        launch
+        let command = command.iter().map(|word| self.render(word, rank)).collect();
+        Launch { command, env: self.env(&self.job.spec.env, rank), ..self.bare(slot) }
     }
 
     fn rank(&self, slot: Slot, rank: Rank) -> Launch {
         let Job { spec, epoch, plan, origin, .. } = self.job;
-        let mut launch = self.program(slot, &spec.command, rank);
+        let seat = self.seat(rank);
+        let role = spec.roles.get(seat.role);
+        let mut launch = self.program(slot, role.map_or(&spec.command, |it| &it.command), rank);
+        launch.env.extend(role.map(|role| self.env(&role.env, rank)).unwrap_or_default());
         let identity = [
             ("RANK", rank.to_string()),
             ("WORLD_SIZE", self.value(Placeholder::WorldSize, rank)),
@@ -139,22 +150,43 @@ impl Writer<'_> {
             ("GROUP_RANK", self.value(Placeholder::NodeRank, rank)),
             ("MASTER_ADDR", plan.head_address.clone()),
             ("MASTER_PORT", plan.head_port.to_string()),
+            ("RINGKEEPER_COLLECTIVE_TIMEOUT_MS", spec.timeouts.collective.as_millis().to_string()),
             ("RINGKEEPER_CHECKPOINT_STORE", spec.checkpoint_store.clone()),
         ];
-        for (name, value) in identity.into_iter().filter(|(name, _)| !spec.env.contains_key(*name))
-        {
-            launch.env.insert(name.into(), value);
+        for (name, value) in identity {
+            launch.env.entry(name.into()).or_insert(value);
         }
         if let Some(checkpoint) = self.job.checkpoint {
             launch.env.insert("RINGKEEPER_CHECKPOINT_STEP".into(), checkpoint.step.to_string());
         }
         if spec.gpus_per_rank > 0 {
-            let gpus = plan.seats[rank.0 as usize].gpus.join(",");
-            launch.env.insert("CUDA_VISIBLE_DEVICES".into(), gpus);
+            launch.env.insert("CUDA_VISIBLE_DEVICES".into(), seat.gpus.join(","));
         }
-        launch.ring =
-            Some(Ring { epoch: *epoch, roster: plan.roster.clone(), secret: origin.secret });
-        launch
+        let ring = Ring {
+            epoch: *epoch,
+            roster: plan.roster.clone(),
+            transport: transport::choose(&plan.roster).unwrap_or_default().into(),
+            secret: origin.secret,
+        };
+        let (awaited_port, gpus) = (self.job.awaited_port(seat), seat.gpus.clone());
+        Launch { ring: Some(ring), awaited_port, gpus, ..launch }
+    }
+
+    fn seat(&self, rank: Rank) -> &Seat {
+        &self.job.plan.seats[rank.0 as usize]
+    }
+
+    fn env(&self, env: &BTreeMap<String, Template>, rank: Rank) -> BTreeMap<String, String> {
+        env.iter().map(|(name, value)| (name.clone(), self.render(value, rank))).collect()
+    }
+
+    fn render(&self, template: &Template, rank: Rank) -> String {
+        template.render(|placeholder| self.value(placeholder, rank))
+    }
+
+    fn endpoint(&self, seat: &Seat) -> Option<String> {
+        let address = self.nodes.members.get(&seat.node)?.address.parse().ok()?;
+        Some(SocketAddr::new(address, seat.port).to_string())
     }
 
     fn first_rank(&self) -> Rank {
@@ -166,13 +198,22 @@ impl Writer<'_> {
         let plan = &self.job.plan;
         match placeholder {
             Placeholder::Rank => rank.to_string(),
-            Placeholder::NodeRank => (rank.0 / self.job.spec.ranks_per_node).to_string(),
+            Placeholder::NodeRank => {
+                self.job.nodes().take_while(|it| **it != self.node.name).count().to_string()
+            }
             Placeholder::Nodes => self.job.nodes().count().to_string(),
             Placeholder::WorldSize => plan.seats.len().to_string(),
             Placeholder::HeadAddress => plan.head_address.clone(),
             Placeholder::HeadPort => plan.head_port.to_string(),
             Placeholder::EnginePort => plan.engine_port.to_string(),
             Placeholder::NodeAddress => self.node.address.clone(),
+            Placeholder::Restarts => self.job.streak.total().to_string(),
+            Placeholder::Local(local) => local.mark().into(),
+            Placeholder::Port => self.seat(rank).port.to_string(),
+            Placeholder::Endpoints(role) => {
+                let seats = plan.seats.iter().filter(|seat| seat.role == role);
+                seats.filter_map(|seat| self.endpoint(seat)).collect::<Vec<_>>().join(",")
+            }
         }
     }
 }

@@ -33,7 +33,13 @@ impl<'a> Placer<'a> {
         let tenants = |node| tenants.get(node).map_or(&[][..], Vec::as_slice);
 
         let (mut candidates, mut obstacles) = (Vec::new(), Vec::new());
+        let pins = &self.job.spec.on;
+        let strangers = pins.iter().filter(|pin| self.nodes.members.get(pin).is_none());
+        obstacles.extend(strangers.map(|pin| format!("{pin} has not joined")));
         for member in self.nodes.members.iter() {
+            if !pins.is_empty() && !pins.contains(&member.name) {
+                continue;
+            }
             match self.consider(member, tenants(&member.name)) {
                 Ok(candidate) => candidates.push(candidate),
                 Err(obstacle) => obstacles.push(format!("{} {obstacle}", member.name)),
@@ -44,7 +50,8 @@ impl<'a> Placer<'a> {
             // A server's address should be on the machine where its user asked for it.
             let is_away =
                 self.job.spec.serve.is_some() && report.machine != self.job.origin.machine;
-            (*fitness, home.unwrap_or(usize::MAX), is_away, tenants(&report.name).len())
+            let pin = pins.iter().position(|pin| *pin == report.name);
+            (*fitness, home.unwrap_or(usize::MAX), pin, is_away, tenants(&report.name).len())
         });
         (candidates, obstacles)
     }
@@ -76,7 +83,7 @@ impl<'a> Placer<'a> {
 
         let fitness = if member.is_drained || member.quarantine.is_some() {
             Fitness::LastResort
-        } else if report.is_spare && !self.job.homes.contains(node) {
+        } else if report.is_spare && spec.on.is_empty() && !self.job.homes.contains(node) {
             Fitness::Spare
         } else {
             Fitness::Fit

@@ -3,7 +3,7 @@
 mod arrange;
 mod candidates;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::arrange::Arranger;
@@ -11,6 +11,7 @@ use self::candidates::{Candidate, Fitness};
 use crate::job::{Plan, Seat};
 use crate::nodes::Nodes;
 use crate::signal::Report;
+use crate::spec::Post;
 use crate::{Job, Part, Rank, RunId};
 
 pub(crate) struct Placer<'a> {
@@ -92,50 +93,61 @@ impl<'a> Placer<'a> {
     /// their process, if they keep their place in a ring of the same size.
     pub fn plan(&self, choice: Choice, survives: impl Fn(Rank) -> bool) -> Result<Plan, String> {
         let Self { job, .. } = self;
-        let per_node = job.spec.ranks_per_node as usize;
-        let same_size = choice.size() * per_node == job.plan.seats.len();
+        let same_size = choice.size() == job.nodes().count();
         let launch = job.epoch.0 + 1;
+        let plans = self.other_jobs.values().chain([self.job]).map(|job| &job.plan);
+        let mut ports = Ports(plans.flat_map(Plan::ports).collect());
 
-        let hosts = choice.0.iter().flat_map(|node| std::iter::repeat_n(node, per_node));
-        let seat = |(rank, node): (Rank, &Candidate)| {
-            let Report { name, incarnation, .. } = node.report;
-            let old = job
-                .plan
-                .seats
-                .get(rank.0 as usize)
-                .filter(|old| old.node == *name && old.gpus == node.gpus);
-            let kept = old.filter(|old| same_size && survives(rank) && self.lives(rank, old));
-            kept.cloned().unwrap_or_else(|| Seat {
-                node: name.clone(),
-                incarnation: *incarnation,
-                launch,
-                gpus: node.gpus.clone(),
-            })
+        let seat = |(rank, Post { role, node }): (Rank, Post)| {
+            let Candidate { report, gpus, .. } = &choice.0[node];
+            let old = job.plan.seats.get(rank.0 as usize);
+            let old = old.filter(|old| old.node == report.name && old.gpus == *gpus);
+            match old.filter(|old| same_size && survives(rank) && self.lives(rank, old)) {
+                Some(kept) => Ok(kept.clone()),
+                None => Ok(Seat {
+                    node: report.name.clone(),
+                    incarnation: report.incarnation,
+                    launch,
+                    gpus: gpus.clone(),
+                    role,
+                    port: if job.spec.roles.is_empty() { 0 } else { ports.take(report)? },
+                }),
+            }
         };
-        let seats: Vec<Seat> = (0..).map(Rank).zip(hosts).map(seat).collect();
+        let posts = (0..).map(Rank).zip(job.spec.posts(choice.size()));
+        let seats: Vec<Seat> = posts.map(seat).collect::<Result<_, String>>()?;
 
         // A head that survives still listens where it did.
         let head = choice.0[0].report;
         let (head_port, engine_port) = if seats[0].launch == launch {
-            self.fresh_ports(head)?
+            (ports.take(head)?, ports.take(head)?)
         } else {
             (job.plan.head_port, job.plan.engine_port)
         };
-        let (head_address, proven) = (head.address.clone(), job.plan.proven);
-        Ok(Plan { seats, head_address, head_port, engine_port, roster: Vec::new(), proven })
+        let is_hooked = |seat: &&Seat| seat.launch == launch && !job.spec.before_launch.is_empty();
+        Ok(Plan {
+            unhooked: seats.iter().filter(is_hooked).map(|seat| seat.node.clone()).collect(),
+            seats,
+            head_address: head.address.clone(),
+            head_port,
+            engine_port,
+            proven: job.plan.proven,
+            ..Plan::default()
+        })
     }
 
     fn lives(&self, rank: Rank, seat: &Seat) -> bool {
         let process = self.nodes.process(&seat.node, self.job.slot(Part::Rank(rank), seat));
         process.is_some_and(|process| process.is_alive() && process.abandoned.is_none())
     }
+}
 
-    fn fresh_ports(&self, head: &Report) -> Result<(u16, u16), String> {
-        let is_taken = |port: u16| {
-            let mut plans = self.other_jobs.values().chain([self.job]).map(|job| &job.plan);
-            plans.any(|plan| plan.head_port == port || plan.engine_port == port)
-        };
-        let mut free = head.free_ports.iter().copied().filter(|port| !is_taken(*port));
-        free.next().zip(free.next()).ok_or_else(|| format!("node {} has no free ports", head.name))
+/// Those that are taken.
+struct Ports(BTreeSet<u16>);
+
+impl Ports {
+    fn take(&mut self, node: &Report) -> Result<u16, String> {
+        let free = node.free_ports.iter().copied().find(|port| self.0.insert(*port));
+        free.ok_or_else(|| format!("node {} has no free ports", node.name))
     }
 }

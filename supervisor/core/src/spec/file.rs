@@ -1,6 +1,6 @@
 //! The keys of a job file, their limits and their defaults.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -9,13 +9,14 @@ use toml::de::DeTable;
 
 use super::error::{SpecError, suggest};
 use super::table::{Source, Table, Value};
-use super::{Intent, JobSpec, Template, Timeouts, Topology, file_name, serve};
+use super::{Intent, JobSpec, Template, Timeouts, Topology, container, file_name, role, serve};
+use crate::NodeName;
 
 pub const LARGEST_FILE: usize = 256 << 10;
 const MOST_NODES: u32 = 1024;
 const MOST_RANKS_PER_NODE: u32 = 64;
 
-pub(super) const KEYS: [&str; 14] = [
+pub(super) const KEYS: [&str; 20] = [
     "name",
     "command",
     "prepare",
@@ -30,8 +31,13 @@ pub(super) const KEYS: [&str; 14] = [
     "restart",
     "checkpoint",
     "serve",
+    "role",
+    "before_launch",
+    "on",
+    "container",
+    "memory",
+    "nccl",
 ];
-const RESERVED_TABLES: [&str; 3] = ["role", "container", "performance"];
 
 /// What a job file is read against.
 #[derive(Clone, Debug, Default)]
@@ -76,16 +82,18 @@ pub fn decode(bytes: &[u8]) -> Result<String, SpecError> {
 impl JobFile {
     pub fn parse(text: &str, setting: &Setting) -> Result<Self, SpecError> {
         let document = DeTable::parse(text).map_err(|error| not_toml(text, &error))?;
-        let root = |vars| Table::root(Source { text, vars }, document.get_ref());
-        let vars = vars(&root(&setting.vars).table("vars")?, text, setting)?;
-        let root = root(&vars);
-        if let Some(table) = RESERVED_TABLES.iter().find_map(|name| root.get(name)) {
+        let root = |vars, roles| Table::root(Source { text, vars, roles }, document.get_ref());
+        let vars = vars(&root(&setting.vars, &[]).table("vars")?, text, setting)?;
+        let roles = role::names(&root(&vars, &[]))?;
+        let root = root(&vars, &roles);
+        if let Some(table) = root.get("performance") {
             return Err(table.error("is not supported by this release", "Remove that table."));
         }
         let root = root.only(&KEYS)?;
 
+        let main_role = root.tables("role")?.pop();
         let places = [
-            ("command", root.get("command")),
+            ("command", root.get("command").or(main_role.and_then(|(_, it)| it.get("command")))),
             ("prepare", root.get("prepare")),
             ("serve.listen", root.table("serve")?.get("listen")),
         ];
@@ -123,7 +131,12 @@ fn not_toml(text: &str, error: &toml::de::Error) -> SpecError {
 fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
     let path = Path::new(&setting.path);
     let folder = path.parent().unwrap_or(path);
-    let command = root.read("command", Value::command)?.ok_or_else(|| {
+    let nodes = root.read("nodes", sizes)?.unwrap_or(vec![1]);
+    let ranks_per_node =
+        root.read("ranks_per_node", |it| it.count(1..=MOST_RANKS_PER_NODE))?.unwrap_or(1);
+    let roles = role::read(root, nodes[nodes.len() - 1], ranks_per_node)?;
+    let main_command = roles.last().map(|role| role.command.clone());
+    let command = root.read("command", Value::command)?.or(main_command).ok_or_else(|| {
         let fix =
             r#"Add one above the first [table], for example: command = ["python3", "train.py"]"#;
         SpecError::new("the job has no `command`", fix)
@@ -133,7 +146,15 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
     let intents = [("inference", Intent::Inference), ("training", Intent::Training)];
     let topologies = [("mesh", Topology::Mesh), ("ring", Topology::Ring)];
     let usual_intent = if serve.is_some() { Intent::Inference } else { Intent::Training };
-    let restart = root.table("restart")?.only(&["budget"])?;
+    let restart = root.table("restart")?.only(&[
+        "budget",
+        "limit",
+        "start_budget",
+        "warm",
+        "evict_stragglers",
+    ])?;
+    let restarts = |key| restart.read(key, |it| it.count(0..=1_000_000));
+    let (memory, nccl) = (root.table("memory")?, root.table("nccl")?);
     let store = match root.table("checkpoint")?.only(&["store"])?.read("store", store)? {
         Some(url) if url.contains("://") => url,
         Some(relative) => folder.join(relative).display().to_string(),
@@ -144,18 +165,26 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
         folder: folder.display().to_string(),
         command,
         prepare: root.read("prepare", Value::command)?.unwrap_or_default(),
-        nodes: root.read("nodes", sizes)?.unwrap_or(vec![1]),
-        ranks_per_node: root
-            .read("ranks_per_node", |it| it.count(1..=MOST_RANKS_PER_NODE))?
-            .unwrap_or(1),
+        before_launch: root.read("before_launch", Value::command)?.unwrap_or_default(),
+        roles,
+        on: root.read("on", |it| pins(it, nodes[0]))?.unwrap_or_default(),
+        nodes,
+        ranks_per_node,
         gpus_per_rank: root.read("gpus_per_rank", |it| it.count(0..=64))?.unwrap_or(0),
         topology: root.read("topology", |it| it.one_of(&topologies))?.unwrap_or(Topology::Mesh),
         intent: root.read("intent", |it| it.one_of(&intents))?.unwrap_or(usual_intent),
         env: env(&root.table("env")?)?,
         timeouts: timeouts(root.table("timeouts")?)?,
-        restart_budget: restart.read("budget", |it| it.count(0..=1_000_000))?.unwrap_or(5),
+        restart_budget: restarts("budget")?.unwrap_or(5),
         checkpoint_store: store,
         serve,
+        container: container::read(root, folder)?,
+        memory_floor: memory.only(&["floor"])?.read("floor", Value::bytes)?.unwrap_or(0),
+        is_plugin_off: nccl.only(&["plugin"])?.read("plugin", Value::switch)? == Some(false),
+        restarts_warm: restart.read("warm", |it| warmth(it, root))? == Some(true),
+        restart_limit: restarts("limit")?,
+        start_budget: restarts("start_budget")?,
+        evicts_stragglers: restart.read("evict_stragglers", Value::switch)? == Some(true),
     })
 }
 
@@ -217,7 +246,26 @@ fn sizes(value: &Value) -> Result<Vec<u32>, SpecError> {
     Ok(sizes)
 }
 
-fn env(table: &Table) -> Result<BTreeMap<String, Template>, SpecError> {
+fn pins(value: &Value, fewest_nodes: u32) -> Result<Vec<NodeName>, SpecError> {
+    let mut names = value.list(r#"["spark-1", "spark-2"]"#, |it| it.text().map(NodeName))?;
+    let mut met = BTreeSet::new();
+    names.retain(|name| met.insert(name.clone()));
+    if names.len() < fewest_nodes as usize {
+        let problem = format!("names fewer nodes than the {fewest_nodes} that the job needs");
+        return Err(value.error(problem, "Name more, or lower `nodes`."));
+    }
+    Ok(names)
+}
+
+fn warmth(value: &Value, root: &Table) -> Result<bool, SpecError> {
+    let is_warm = value.switch()?;
+    if is_warm && root.get("container").is_some() {
+        return Err(value.error("does not work in a container", "Remove one of the two."));
+    }
+    Ok(is_warm)
+}
+
+pub(super) fn env(table: &Table) -> Result<BTreeMap<String, Template>, SpecError> {
     let variable = |(name, value): (&str, Value)| {
         if name.is_empty() || name.contains(['=', '\0']) {
             return Err(value.error("is no name for a variable", r#"Write NAME = "value"."#));
@@ -228,7 +276,7 @@ fn env(table: &Table) -> Result<BTreeMap<String, Template>, SpecError> {
 }
 
 fn timeouts(table: Table) -> Result<Timeouts, SpecError> {
-    let table = table.only(&["silent", "collective", "busy", "startup", "stop"])?;
+    let table = table.only(&["silent", "collective", "busy", "startup", "stop", "straggler"])?;
     let read = |key, shortest, default| {
         let given = table.read(key, |value| value.duration(Duration::from_secs(shortest)))?;
         Ok::<_, SpecError>(given.unwrap_or(Duration::from_secs(default)))
@@ -239,5 +287,6 @@ fn timeouts(table: Table) -> Result<Timeouts, SpecError> {
         busy: read("busy", 1, 10 * 60)?,
         startup: read("startup", 1, 30 * 60)?,
         stop: read("stop", 0, 10)?,
+        straggler: read("straggler", 1, Timeouts::usual_straggler().as_secs())?,
     })
 }

@@ -1,7 +1,9 @@
 //! The job file, and what it asks for once it is read.
 
+mod container;
 mod error;
 mod file;
+mod role;
 mod serve;
 mod table;
 mod template;
@@ -9,11 +11,16 @@ mod template;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use container::{Container, Mount};
 pub use error::SpecError;
 pub use file::{JobFile, LARGEST_FILE, Setting, decode};
+pub(crate) use role::Post;
+pub use role::{Reach, Role};
 use serde::{Deserialize, Serialize};
 pub use serve::*;
-pub use template::{Placeholder, Template};
+pub use template::{Local, Placeholder, Template};
+
+use crate::NodeName;
 
 /// A job with its variables filled in and every default applied.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +28,7 @@ pub struct JobSpec {
     pub name: String,
     /// The job file's folder, in which its commands run.
     pub folder: String,
+    /// With roles, that of the last.
     pub command: Vec<Template>,
     /// Empty if there is nothing to prepare.
     pub prepare: Vec<Template>,
@@ -37,6 +45,30 @@ pub struct JobSpec {
     /// An absolute path or a URL.
     pub checkpoint_store: String,
     pub serve: Option<Serve>,
+    /// In the order in which they start. Empty for a job of one command.
+    #[serde(default)]
+    pub roles: Vec<Role>,
+    /// Runs on a node each time ranks are about to start there. May be empty.
+    #[serde(default)]
+    pub before_launch: Vec<Template>,
+    /// The only nodes that it may use, in order of preference. Empty for any.
+    #[serde(default)]
+    pub on: Vec<NodeName>,
+    pub container: Option<Container>,
+    /// A node ends the job's ranks once it has fewer bytes than this available.
+    #[serde(default)]
+    pub memory_floor: u64,
+    #[serde(default)]
+    pub is_plugin_off: bool,
+    /// Each rank's replacement is started ahead of the fault.
+    #[serde(default)]
+    pub restarts_warm: bool,
+    /// In place of the budgets: the restarts of the whole run, whatever its progress.
+    pub restart_limit: Option<u32>,
+    /// The budget for a program that gives up before it has ever got going.
+    pub start_budget: Option<u32>,
+    #[serde(default)]
+    pub evicts_stragglers: bool,
 }
 
 /// Which of a job's nodes talk to each other.
@@ -63,6 +95,15 @@ pub struct Timeouts {
     pub startup: Duration,
     /// From SIGTERM to SIGKILL when a job is taken down.
     pub stop: Duration,
+    /// How long one rank must keep the others waiting, again and again, to be a straggler.
+    #[serde(default = "Timeouts::usual_straggler")]
+    pub straggler: Duration,
+}
+
+impl Timeouts {
+    fn usual_straggler() -> Duration {
+        Duration::from_secs(60)
+    }
 }
 
 /// A file name for any text: readable, and different for different texts.

@@ -11,11 +11,12 @@ use super::Template;
 use super::error::{SpecError, suggest};
 use super::file::KEYS;
 
-/// The file's text, and the variables that its strings may use.
+/// The file's text, and the variables and roles that its strings may name.
 #[derive(Clone, Copy)]
 pub(super) struct Source<'a> {
     pub text: &'a str,
     pub vars: &'a BTreeMap<String, String>,
+    pub roles: &'a [String],
 }
 
 /// A table, which may be absent from the file.
@@ -25,6 +26,7 @@ pub(super) struct Table<'a> {
     entries: Option<&'a DeTable<'a>>,
 }
 
+#[derive(Clone)]
 pub(super) struct Value<'a> {
     source: Source<'a>,
     /// Its dotted key.
@@ -82,7 +84,20 @@ impl<'a> Table<'a> {
                 Err(value.error("must be a table", format!("Write [{key}], with its keys below.")))
             }
         })?;
-        Ok(Table { source: self.source, prefix: format!("{key}."), entries })
+        Ok(Table { source: self.source, prefix: format!("{}{key}.", self.prefix), entries })
+    }
+
+    /// Each `[[key]]`, as a value for errors about the whole of it, and as a table.
+    pub fn tables(&self, key: &str) -> Result<Vec<(Value<'a>, Table<'a>)>, SpecError> {
+        let Some(list) = self.get(key) else { return Ok(Vec::new()) };
+        let fix = format!("Write [[{key}]] above each, with its keys below.");
+        let expected = || list.error("must be a list of tables", &fix);
+        let table = |item: Value<'a>| {
+            let DeValue::Table(entries) = item.value.get_ref() else { return Err(expected()) };
+            let (source, prefix) = (self.source, format!("{key}."));
+            Ok((item, Table { source, prefix, entries: Some(entries) }))
+        };
+        list.items().ok_or_else(expected)?.into_iter().map(table).collect()
     }
 }
 
@@ -123,7 +138,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn template(&self) -> Result<Template, SpecError> {
-        Template::parse(&self.scalar()?, self.source.vars)
+        Template::parse(&self.scalar()?, self.source)
             .map_err(|error| error.at(self.source.text, self.span()))
     }
 
@@ -145,6 +160,36 @@ impl<'a> Value<'a> {
             return Err(expected());
         }
         Ok(words)
+    }
+
+    pub fn list<T>(
+        &self,
+        example: &str,
+        read: impl Fn(&Self) -> Result<T, SpecError>,
+    ) -> Result<Vec<T>, SpecError> {
+        self.items().ok_or_else(|| self.expected("a list", example))?.iter().map(read).collect()
+    }
+
+    pub fn switch(&self) -> Result<bool, SpecError> {
+        let switch = self.text_or_nothing()?.trim().parse();
+        switch.map_err(|_| self.expected("true or false", "true"))
+    }
+
+    pub fn bytes(&self) -> Result<u64, SpecError> {
+        const UNITS: [(&str, f64); 6] = [
+            ("MB", 1e6),
+            ("GB", 1e9),
+            ("TB", 1e12),
+            ("MiB", (1u64 << 20) as f64),
+            ("GiB", (1u64 << 30) as f64),
+            ("TiB", (1u64 << 40) as f64),
+        ];
+        let text = self.text_or_nothing()?;
+        let bytes = UNITS.iter().find_map(|(unit, size)| {
+            Some(text.trim().strip_suffix(unit)?.trim().parse::<f64>().ok()? * size)
+        });
+        let bytes = bytes.filter(|bytes| bytes.is_finite() && *bytes >= 0.0).map(|it| it as u64);
+        bytes.ok_or_else(|| self.expected("a size with its unit (MiB or GiB)", r#""2GiB""#))
     }
 
     pub fn count(&self, range: RangeInclusive<u32>) -> Result<u32, SpecError> {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::error::{SpecError, suggest};
+use super::table::Source;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Template(Vec<Piece>);
@@ -28,9 +29,35 @@ pub enum Placeholder {
     HeadPort,
     EnginePort,
     NodeAddress,
+    Restarts,
+    Local(Local),
+    /// The rank's own, in a job with roles.
+    Port,
+    /// The address and port of each rank of the role with this index.
+    Endpoints(usize),
 }
 
-const PLACEHOLDERS: [(&str, Placeholder); 8] = [
+/// What only the node can know, and looks up at each launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Local {
+    Interface,
+    Hca,
+    GidIndex,
+}
+
+impl Local {
+    /// What stands for it in an order. No user's text holds a NUL, so none is taken for this.
+    pub fn mark(self) -> &'static str {
+        match self {
+            Self::Interface => "\0{node.interface}",
+            Self::Hca => "\0{node.hca}",
+            Self::GidIndex => "\0{node.gid_index}",
+        }
+    }
+}
+
+const PLACEHOLDERS: [(&str, Placeholder); 12] = [
     ("rank", Placeholder::Rank),
     ("node_rank", Placeholder::NodeRank),
     ("nodes", Placeholder::Nodes),
@@ -38,14 +65,16 @@ const PLACEHOLDERS: [(&str, Placeholder); 8] = [
     ("head_address", Placeholder::HeadAddress),
     ("head_port", Placeholder::HeadPort),
     ("engine_port", Placeholder::EnginePort),
+    ("restarts", Placeholder::Restarts),
     ("node.address", Placeholder::NodeAddress),
+    ("node.interface", Placeholder::Local(Local::Interface)),
+    ("node.hca", Placeholder::Local(Local::Hca)),
+    ("node.gid_index", Placeholder::Local(Local::GidIndex)),
 ];
 
-/// Reserved, so that no job comes to rely on their staying as they are.
-const RESERVED: [&str; 3] = ["node.interface", "node.hca", "node.gid_index"];
-
 impl Template {
-    pub(super) fn parse(text: &str, vars: &BTreeMap<String, String>) -> Result<Self, SpecError> {
+    pub(super) fn parse(text: &str, source: Source) -> Result<Self, SpecError> {
+        let Source { vars, roles, .. } = source;
         let mut template = Self(Vec::new());
         let mut parts = text.split('{');
         template.push_text(parts.next().unwrap_or_default());
@@ -54,12 +83,9 @@ impl Template {
             if let Some(var) = name.strip_prefix("vars.") {
                 template.push_text(vars.get(var).ok_or_else(|| undefined(var, vars))?);
                 template.push_text(rest);
-            } else if let Some((_, known)) = PLACEHOLDERS.iter().find(|(known, _)| *known == name) {
-                template.0.push(Piece::Placeholder(*known));
+            } else if let Some(known) = placeholder(name, roles)? {
+                template.0.push(Piece::Placeholder(known));
                 template.push_text(rest);
-            } else if RESERVED.contains(&name) {
-                let problem = format!("this release cannot fill in `{{{name}}}`");
-                return Err(SpecError::new(problem, "Write the value itself."));
             } else {
                 template.push_text("{");
                 template.push_text(part);
@@ -87,6 +113,20 @@ impl Template {
         };
         self.0.iter().map(render).collect()
     }
+}
+
+fn placeholder(name: &str, roles: &[String]) -> Result<Option<Placeholder>, SpecError> {
+    Ok(match name.strip_prefix("endpoints.") {
+        Some(role) if !roles.is_empty() => {
+            let index = roles.iter().position(|known| known == role).ok_or_else(|| {
+                let fix = suggest(role, roles.iter().map(String::as_str));
+                SpecError::new(format!("the job has no role `{role}`"), fix)
+            })?;
+            Some(Placeholder::Endpoints(index))
+        }
+        None if name == "port" && !roles.is_empty() => Some(Placeholder::Port),
+        _ => PLACEHOLDERS.iter().find(|(known, _)| *known == name).map(|(_, it)| *it),
+    })
 }
 
 fn undefined(var: &str, vars: &BTreeMap<String, String>) -> SpecError {

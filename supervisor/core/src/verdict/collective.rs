@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Scene, Seen, Verdict, name_ranks};
+use super::{Scene, Seen, Verdict, name_ranks, node};
 use crate::signal::{Counters, Process};
 use crate::{Kind, Phase, Short};
 
@@ -86,7 +86,21 @@ pub(super) fn will_not_abort(scene: &Scene) -> Option<Verdict> {
 
 /// Nothing moves, and nothing points to one rank.
 pub(super) fn stalled(scene: &Scene) -> Option<Verdict> {
-    broken(scene).or_else(|| deadlocked(scene))
+    broken(scene).or_else(|| deadlocked(scene)).or_else(|| engine_stalled(scene))
+}
+
+/// A hung engine spins, so of all signs of work only power and finished collectives count.
+fn engine_stalled(scene: &Scene) -> Option<Verdict> {
+    let stall = scene.stall.as_ref().filter(|_| scene.job.phase == Phase::Running)?;
+    let (age, timeouts) = (stall.age.min(scene.watched), &scene.job.spec.timeouts);
+    let is_at_work = any_gpu_works(scene) || node::is_moving(scene, timeouts.collective / 2);
+    if age < patience_if(scene, is_at_work) || !laggards(scene).is_empty() {
+        return None;
+    }
+    let mut verdict = Verdict::new(Kind::JobStalled, age);
+    verdict.evidence.push(format!("the engine had work and did none for {}", Short(age)));
+    verdict.evidence.extend(stall.evidence.iter().cloned());
+    Some(verdict)
 }
 
 fn broken(scene: &Scene) -> Option<Verdict> {
@@ -101,13 +115,13 @@ fn broken(scene: &Scene) -> Option<Verdict> {
 }
 
 fn deadlocked(scene: &Scene) -> Option<Verdict> {
-    let timeouts = &scene.job.spec.timeouts;
     let members: Members = communicators(scene).flatten().collect();
     let still = members.iter().map(|(_, at)| at.age).min()?.min(scene.watched);
     let waiting = || members.iter().filter(|(_, at)| at.is_waiting());
     let waiters: BTreeSet<_> = waiting().map(|(seen, _)| seen.rank).collect();
     let is_at_work = |seen: Seen| !waiters.contains(&seen.rank) && is_working(scene, seen.process);
-    let limit = if scene.fresh().any(is_at_work) { timeouts.busy } else { timeouts.collective };
+    // On a GPU, a collective may be queued behind long work.
+    let limit = patience_if(scene, scene.fresh().any(is_at_work) || any_gpu_works(scene));
     // Whoever has a laggard to show is judged by that, when its time is up.
     if still < limit || waiters.is_empty() || !laggards(scene).is_empty() {
         return None;
@@ -121,16 +135,24 @@ fn deadlocked(scene: &Scene) -> Option<Verdict> {
 }
 
 fn patience(scene: &Scene, process: &Process) -> Duration {
+    patience_if(scene, is_working(scene, process))
+}
+
+fn patience_if(scene: &Scene, is_at_work: bool) -> Duration {
     let timeouts = &scene.job.spec.timeouts;
-    if is_working(scene, process) {
-        timeouts.busy.max(timeouts.collective)
-    } else {
-        timeouts.collective
-    }
+    if is_at_work { timeouts.busy.max(timeouts.collective) } else { timeouts.collective }
 }
 
 fn is_working(scene: &Scene, process: &Process) -> bool {
-    process.idle < scene.job.spec.timeouts.collective / 2
+    process.idle < scene.job.spec.timeouts.collective / 2 || gpu_works(scene, process)
+}
+
+fn any_gpu_works(scene: &Scene) -> bool {
+    scene.fresh().any(|seen| gpu_works(scene, seen.process))
+}
+
+fn gpu_works(scene: &Scene, process: &Process) -> bool {
+    process.gpu_idle.is_some_and(|idle| idle < scene.job.spec.timeouts.collective / 2)
 }
 
 pub(super) fn describe(counters: &Counters) -> String {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::collective::{Members, communicators, describe};
 use super::{Scene, Seen, Verdict, name_ranks};
 use crate::signal::Offer;
-use crate::{Kind, Rank};
+use crate::{Kind, Rank, transport};
 
 /// How long a tie is left open for a third rank to break it.
 const GATHER: Duration = Duration::from_millis(200);
@@ -15,22 +15,23 @@ pub(super) fn incompatible(scene: &Scene) -> Option<Verdict> {
     if !scene.job.plan.roster.is_empty() || !scene.all(|seen| scene.has_offered(seen)) {
         return None;
     }
-    let offers: Vec<(Seen, &Offer)> =
-        scene.known().filter_map(|seen| Some((seen, scene.sdk(seen)?.offer.as_ref()?))).collect();
-    let (_, first) = offers.first()?;
-    let agrees = |offer: &Offer| offer.protocol == first.protocol && offer.memory == first.memory;
-    let is_common =
-        |transport| offers.iter().all(|(_, offer)| offer.transports.contains(transport));
-    if offers.iter().all(|(_, offer)| agrees(offer)) && first.transports.iter().any(is_common) {
+    let (ranks, offers): (Vec<Seen>, Vec<Offer>) =
+        scene.known().filter_map(|seen| Some((seen, scene.sdk(seen)?.offer.clone()?))).unzip();
+    if offers.is_empty() || transport::choose(&offers).is_some() {
         return None;
     }
-    let claims = offers.iter().map(|(seen, Offer { protocol, transports, memory, .. })| {
-        let transports = transports.join(" or ");
-        (*seen, format!("offered protocol {protocol} over {transports}, in {memory} memory"))
-    });
+    let claims = ranks.into_iter().zip(offers.iter().map(describe_offer));
     let mut verdict = blame_the_minority(scene, claims, Duration::ZERO);
-    verdict.evidence.push("every rank must run the same build, on the same kind of device".into());
+    verdict.evidence.push("all ranks need one build, one NCCL and a transport in common".into());
     Some(Verdict { recurs: true, ..verdict })
+}
+
+fn describe_offer(Offer { protocol, transports, memory, library, .. }: &Offer) -> String {
+    let nccl = if library.is_empty() { String::new() } else { format!(", with NCCL {library}") };
+    format!(
+        "offered protocol {protocol} over {}, in {memory} memory{nccl}",
+        transports.join(" or ")
+    )
 }
 
 pub(super) fn diverged(scene: &Scene) -> Option<Verdict> {

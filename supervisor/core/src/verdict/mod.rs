@@ -2,6 +2,8 @@
 //!
 //! The judges sit in order of cause: a dead rank explains its peers' waiting, never the reverse.
 
+mod alarm;
+mod annex;
 mod collective;
 mod exit;
 mod link;
@@ -22,7 +24,7 @@ pub(crate) use start::not_started;
 
 use crate::job::Seat;
 use crate::nodes::Nodes;
-use crate::signal::{Process, Sdk};
+use crate::signal::{Process, Sdk, Stall};
 use crate::{Culprit, Job, Kind, NodeName, Part, Rank, Slot};
 
 #[derive(Clone, Debug)]
@@ -34,11 +36,14 @@ pub(crate) struct Verdict {
     pub age: Duration,
     /// Trying again would only fail again.
     pub recurs: bool,
+    /// The nodes that it shows to be unfit for any job.
+    pub unfit: Vec<NodeName>,
 }
 
 impl Verdict {
     pub fn new(kind: Kind, age: Duration) -> Self {
-        Self { kind, culprits: Vec::new(), evidence: Vec::new(), age, recurs: false }
+        let (culprits, evidence, unfit) = Default::default();
+        Self { kind, culprits, evidence, age, recurs: false, unfit }
     }
 
     /// Names a culprit, and what it did.
@@ -74,6 +79,8 @@ pub(crate) struct Scene<'a> {
     pub watched: Duration,
     /// Since a rank first said that the ring broke.
     pub broken_for: Option<Duration>,
+    /// What the gateway says of this epoch's engine.
+    pub stall: Option<Stall>,
 }
 
 /// A rank that its node has reported.
@@ -89,6 +96,7 @@ impl<'a> Scene<'a> {
     pub fn judge(&self) -> Option<Verdict> {
         let judges = [
             start::refused,
+            alarm::raised,
             exit::exited,
             node::forgotten,
             silence::frozen,
@@ -108,6 +116,7 @@ impl<'a> Scene<'a> {
             Some(format!("with no controller, node {node} ended its ranks: {reason}"))
         });
         verdict.evidence.extend(accounts.collect::<BTreeSet<_>>());
+        annex::attach(self, &mut verdict);
         Some(verdict)
     }
 
@@ -136,6 +145,24 @@ impl<'a> Scene<'a> {
 
     pub fn all(&self, holds: impl Fn(Seen<'a>) -> bool) -> bool {
         self.known().filter(|seen| holds(*seen)).count() == self.job.plan.seats.len()
+    }
+
+    pub fn all_of(&self, role: usize, holds: impl Fn(Seen<'a>) -> bool) -> bool {
+        let size = self.job.plan.seats.iter().filter(|seat| seat.role == role).count();
+        self.known().filter(|seen| seen.seat.role == role && holds(*seen)).count() == size
+    }
+
+    /// Whether a rank has come far enough for those of the next role to start.
+    pub fn has_started(&self, seen: Seen<'a>) -> bool {
+        /// A rank that has lived this long without turning to the SDK is taken for an unmodified
+        /// program, of which we can only know that it runs.
+        const SETTLE: Duration = Duration::from_millis(250);
+        let process = seen.process;
+        let is_up = match self.job.awaited_port(seen.seat) {
+            Some(_) => process.listens,
+            None => process.age >= SETTLE,
+        };
+        process.pid.is_some() && is_up || process.has_succeeded()
     }
 
     pub fn waiting_for(&self) -> Option<String> {

@@ -2,18 +2,22 @@
 
 use super::exit::last_lines;
 use super::{Scene, Verdict};
+use crate::job::Chore;
 use crate::signal::{Ending, Exit};
-use crate::{Culprit, Kind, Phase, Short};
+use crate::{Culprit, Kind, Part, Phase, Short};
 
-/// A program that cannot be run, or a `prepare` that fails.
+/// A program that cannot be run, or a chore that fails.
 pub(super) fn refused(scene: &Scene) -> Option<Verdict> {
-    let prepare = scene.job.unprepared().find_map(|node| {
-        let process = scene.nodes.process(node, scene.job.prepare_slot())?;
+    let chore = scene.job.chores().find_map(|Chore { node, slot, key, .. }| {
+        let process = scene.nodes.process(node, slot)?;
         let exit =
             process.exit.as_ref().filter(|exit| exit.how != Ending::SUCCESS && !exit.ordered)?;
-        Some(not_started("`prepare` on ", scene.nodes.culprit(node, None, process.pid), exit))
+        let culprit = scene.nodes.culprit(node, None, process.pid);
+        // A hook that has served many launches should not end the job with one mishap.
+        let recurs = slot.part == Part::Prepare || matches!(exit.how, Ending::NotStarted(_));
+        Some(Verdict { recurs, ..not_started(&format!("`{key}` on "), culprit, exit) })
     });
-    prepare.or_else(|| {
+    chore.or_else(|| {
         scene.known().find_map(|seen| {
             let exit = seen.process.exit.as_ref()?;
             matches!(exit.how, Ending::NotStarted(_))
@@ -25,13 +29,8 @@ pub(super) fn refused(scene: &Scene) -> Option<Verdict> {
 pub(crate) fn not_started(what: &str, culprit: Culprit, exit: &Exit) -> Verdict {
     let mut evidence = vec![format!("{what}{culprit} {}", exit.how)];
     evidence.extend(last_lines(exit));
-    Verdict {
-        kind: Kind::StartFailed,
-        culprits: vec![culprit],
-        evidence,
-        age: exit.age,
-        recurs: true,
-    }
+    let verdict = Verdict::new(Kind::StartFailed, exit.age);
+    Verdict { culprits: vec![culprit], evidence, recurs: true, ..verdict }
 }
 
 pub(super) fn timed_out(scene: &Scene) -> Option<Verdict> {
@@ -42,18 +41,20 @@ pub(super) fn timed_out(scene: &Scene) -> Option<Verdict> {
     let mut verdict = Verdict::new(Kind::StartFailed, scene.watched);
     match scene.job.phase {
         Phase::Preparing => {
-            for node in scene.job.unprepared() {
+            for Chore { node, slot, key, .. } in scene.job.chores() {
                 let culprit = scene.nodes.culprit(node, None, None);
-                verdict.blame(culprit, format_args!("did not finish `prepare` {within}"));
+                verdict.blame(culprit, format_args!("did not finish `{key}` {within}"));
                 // One whose order was held up says nothing of the next try.
-                let prepare = scene.nodes.process(node, scene.job.prepare_slot());
+                let prepare =
+                    scene.nodes.process(node, slot).filter(|_| slot.part == Part::Prepare);
                 verdict.recurs |= prepare.is_some_and(|it| it.age >= scene.watched / 2);
             }
         }
         Phase::Launching => {
             // Those who have offered only wait for those who have not.
             let all_offered = scene.all(|seen| scene.has_offered(seen));
-            for (rank, seat) in scene.job.seats() {
+            for (rank, seat) in scene.job.seats().filter(|(_, it)| it.role <= scene.job.plan.stage)
+            {
                 let Some(seen) = scene.known().find(|seen| seen.rank == rank) else {
                     let culprit = scene.nodes.culprit(&seat.node, Some(rank), None);
                     verdict.blame(culprit, format_args!("was not launched {within}"));
@@ -61,7 +62,7 @@ pub(super) fn timed_out(scene: &Scene) -> Option<Verdict> {
                 };
                 let is_ready = scene.sdk(seen).is_some_and(|sdk| sdk.ready);
                 let is_late = if all_offered { !is_ready } else { !scene.has_offered(seen) };
-                if is_late && scene.job.cooperative {
+                if is_late && scene.job.cooperative || !scene.has_started(seen) {
                     verdict.blame(scene.culprit(seen), format_args!("was not ready {within}"));
                 }
             }

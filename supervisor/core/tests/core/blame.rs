@@ -149,7 +149,7 @@ fn an_endless_crash_loop_keeps_few_incidents_open() {
         stage.pass(0.1);
     }
     stage.pass(31.0);
-    assert_eq!(stage.recovered(), 64);
+    assert_eq!(stage.recovered(), 32);
 }
 
 #[test]

@@ -3,29 +3,30 @@
 //!
 //! It outlives its node daemon for a while, so that restarting that does not touch the rank.
 
+mod desk;
 mod output;
 pub(crate) mod protocol;
 mod tree;
+pub(crate) mod ward;
 
 use std::future::pending;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ringkeeper_host::process::Identity;
 use ringkeeper_proto::local;
-use rustix::process::Signal;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use serde::de::DeserializeOwned;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_stream::StreamExt;
 
+use self::desk::Desk;
 use self::output::Output;
 use self::protocol::{Charge, Ending, Exit, Link, Order, State};
-use self::tree::Tree;
+use self::ward::{News, Ward};
 
 const ADOPTION_WITHIN: Duration = Duration::from_secs(30);
 /// What a rank has between SIGTERM and SIGKILL when nobody is left to say.
@@ -38,20 +39,35 @@ pub async fn run() -> io::Result<()> {
     let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     stream.set_nonblocking(true)?;
     let mut node = Link::new(stream.try_into()?);
-    let Some(charge) = node.receive::<Charge>().await else { return Ok(()) };
+    let Some(mut charge) = node.receive::<Charge>().await else { return Ok(()) };
 
-    let mut daemons = local::incoming(&charge.socket)?;
-    let mut children = signal(SignalKind::child())?;
     let mut terminations = signal(SignalKind::terminate())?;
     let mut owner_ended = std::pin::pin!(ended(charge.owner.clone()));
-    let mut keeper = Keeper::start(&charge, node)?;
+    let mut keeper = Keeper::new(node, charge.log.clone())?;
+    if charge.is_parked {
+        keeper.start(&mut charge);
+        let woken = tokio::select! {
+            charge = keeper.stay_parked() => charge,
+            () = &mut owner_ended => None,
+            _ = terminations.recv() => None,
+        };
+        let Some(woken) = woken else {
+            keeper.clear().await;
+            keeper.output.close();
+            return Ok(());
+        };
+        charge = woken;
+    }
+    let mut daemons = local::incoming(&charge.socket)?;
+    keeper.start(&mut charge);
+    keeper.pipes = None;
     keeper.tell().await;
 
-    while !(keeper.is_dismissed && keeper.tree.is_none()) {
+    while !(keeper.is_dismissed && keeper.ward.is_none()) {
         tokio::select! {
             () = keeper.output.pump() => {}
-            _ = children.recv() => keeper.reap().await,
-            order = orders(&mut keeper.node) => keeper.obey(order),
+            news = Ward::news(&mut keeper.ward) => keeper.hear(news).await,
+            order = receive(&mut keeper.node) => keeper.obey(order),
             Some(Ok(daemon)) = daemons.next() => keeper.be_adopted(Link::new(daemon)).await,
             () = until(keeper.kill_at) => keeper.kill(),
             () = until(keeper.abandoned_at), if !keeper.is_dismissed => keeper.leave(),
@@ -67,9 +83,11 @@ pub async fn run() -> io::Result<()> {
 struct Keeper {
     node: Option<Link>,
     /// Until all of it is gone.
-    tree: Option<Tree>,
+    ward: Option<Ward>,
     output: Output,
-    _page: OwnedFd,
+    /// The rank's ends of the output, for as long as one may yet be started.
+    pipes: Option<[OwnedFd; 2]>,
+    desk: Desk,
     state: State,
     started: Instant,
     /// How the rank ended, and when.
@@ -81,28 +99,65 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn start(charge: &Charge, node: Link) -> io::Result<Self> {
-        let (keeper, page) = (std::process::id(), ringkeeper_page::create()?);
-        let page_path = PathBuf::from(format!("/proc/{keeper}/fd/{}", page.as_raw_fd()));
-        let (output, pipes) = Output::open(charge.log.clone())?;
-        let (tree, exit) = match Tree::spawn(charge, &page_path, pipes) {
-            Ok(tree) => (Some(tree), None),
-            Err(reason) => (None, Some((Exit::now(Ending::NotStarted(reason)), Instant::now()))),
-        };
-        let pid = tree.as_ref().map(|tree| tree.root);
+    fn new(node: Link, log: PathBuf) -> io::Result<Self> {
+        let (output, pipes) = Output::open(log)?;
         Ok(Self {
             node: Some(node),
-            tree,
+            ward: None,
             output,
-            _page: page,
-            state: State { keeper, pid, page: Some(page_path), ..State::default() },
+            pipes: Some(pipes),
+            desk: Desk::new()?,
+            state: State { keeper: std::process::id(), ..State::default() },
             started: Instant::now(),
-            exit,
+            exit: None,
             is_stopping_gently: false,
             kill_at: None,
             abandoned_at: None,
             is_dismissed: false,
         })
+    }
+
+    /// Wakes the rank if it is parked, and else starts it.
+    fn start(&mut self, charge: &mut Charge) {
+        self.desk.lay_out(charge, &mut self.state);
+        (self.started, self.exit) = (Instant::now(), None);
+        if let Some(Ward::Tree(parked)) = &mut self.ward {
+            return parked.wake(&charge.env);
+        }
+        let Some([out, err]) = &self.pipes else { return };
+        let pipes = out.try_clone().and_then(|out| Ok([out, err.try_clone()?]));
+        match pipes.map_err(|error| error.to_string()).and_then(|it| Ward::start(charge, it)) {
+            Ok(ward) => self.ward = Some(ward),
+            Err(reason) => self.exit = Some((Exit::now(Ending::NotStarted(reason)), self.started)),
+        }
+        self.state.pid = self.ward.as_ref().and_then(Ward::pid);
+    }
+
+    /// Returns the charge that wakes it. A rank that has died by then is started cold.
+    async fn stay_parked(&mut self) -> Option<Charge> {
+        loop {
+            tokio::select! {
+                biased;
+                news = Ward::news(&mut self.ward) => match news {
+                    News::Reaped { is_gone: true, .. } => self.ward = None,
+                    News::Reaped { root: Some(_), .. } => self.clear().await,
+                    _ => {}
+                },
+                charge = receive(&mut self.node) => return charge,
+                () = self.output.pump() => {}
+            }
+        }
+    }
+
+    /// Ends a parked rank, of which the node knows nothing.
+    async fn clear(&mut self) {
+        while let Some(ward) = &mut self.ward {
+            ward.kill();
+            let news = timeout(KILL_AGAIN, Ward::news(&mut self.ward)).await;
+            if let Ok(News::Reaped { is_gone: true, .. }) = news {
+                self.ward = None;
+            }
+        }
     }
 
     fn obey(&mut self, order: Option<Order>) {
@@ -127,43 +182,48 @@ impl Keeper {
     }
 
     fn stop(&mut self, grace: Duration) {
-        let Some(tree) = &mut self.tree else { return };
+        let Some(ward) = &mut self.ward else { return };
         if !std::mem::replace(&mut self.is_stopping_gently, true) {
-            tree.signal(Signal::TERM);
-            // A stopped process would sit on its SIGTERM.
-            tree.signal(Signal::CONT);
+            ward.terminate();
         }
         let deadline = Instant::now() + grace;
         self.kill_at = Some(self.kill_at.map_or(deadline, |set| set.min(deadline)));
     }
 
     fn kill(&mut self) {
-        self.kill_at = self.tree.as_mut().map(|tree| {
-            tree.signal(Signal::KILL);
+        self.kill_at = self.ward.as_mut().map(|ward| {
+            ward.kill();
             Instant::now() + KILL_AGAIN
         });
     }
 
-    async fn reap(&mut self) {
-        let Some(tree) = &self.tree else { return };
-        let (reaped, ordered) = (tree.reap(), tree.was_ordered);
-        if reaped.is_gone {
-            self.tree = None;
+    async fn hear(&mut self, news: News) {
+        let ordered = self.ward.as_ref().is_some_and(Ward::was_ordered);
+        let (root, is_gone) = match news {
+            News::Reaped { root, is_gone } => (root, is_gone),
+            News::Started { pid, ancestor } => {
+                (self.state.pid, self.state.ancestor) = (Some(pid), Some(ancestor));
+                self.started = Instant::now();
+                return self.tell().await;
+            }
+        };
+        if is_gone {
+            self.ward = None;
         }
-        if let Some(how) = reaped.root {
+        if let Some(how) = root {
             let exit = Exit { ordered, last_lines: self.output.drain(), ..Exit::now(how) };
             self.exit = Some((exit, Instant::now()));
             if !self.is_stopping_gently {
                 self.kill();
             }
-        } else if !reaped.is_gone {
+        } else if !is_gone {
             return;
         }
         self.tell().await;
     }
 
     async fn tell(&mut self) {
-        let is_gone = self.tree.is_none();
+        let is_gone = self.ward.is_none();
         // A wrapper script dies of SIGTERM at once, while the program under it may be saving.
         let exit = self.exit.clone().filter(|_| is_gone || !self.is_stopping_gently);
         let exit = exit.map(|(exit, at)| Exit { age: at.elapsed(), ..exit });
@@ -181,7 +241,7 @@ impl Exit {
     }
 }
 
-async fn orders(node: &mut Option<Link>) -> Option<Order> {
+async fn receive<T: DeserializeOwned>(node: &mut Option<Link>) -> Option<T> {
     match node {
         Some(node) => node.receive().await,
         None => pending().await,
@@ -197,10 +257,7 @@ async fn until(deadline: Option<Instant>) {
 
 async fn ended(owner: Option<Identity>) {
     let Some(owner) = owner else { return pending().await };
-    let Some(process) = owner.watch() else { return };
-    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
-    match unsafe { AsyncFd::register_with_interest(process, Interest::READABLE) } {
-        Ok(process) => drop(process.readable().await),
-        Err(_) => pending().await,
+    if owner.ended().await.is_err() {
+        pending().await
     }
 }

@@ -16,7 +16,7 @@ const LONGEST_LINE: usize = 64 << 10;
 const READ: usize = 16 << 10;
 /// How many reads may wait for the disk.
 const BACKLOG: usize = 1024;
-const LAST_LINES: usize = 20;
+const LAST_LINES: usize = 40;
 const LAST_LINE_CHARS: usize = 400;
 const SHOW_UNFINISHED_AFTER: Duration = Duration::from_secs(1);
 const REDRAW_EVERY: Duration = Duration::from_millis(100);

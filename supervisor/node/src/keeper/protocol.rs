@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
+
+use crate::container::Recipe;
 
 /// The first thing that a keeper hears.
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,6 +26,12 @@ pub(crate) struct Charge {
     pub log: PathBuf,
     /// Where a restarted daemon finds the keeper.
     pub socket: PathBuf,
+    /// A folder for this launch alone, which the keeper makes and removes.
+    pub scratch: Option<PathBuf>,
+    pub container: Option<Recipe>,
+    /// Start it ahead of its time. A second charge wakes it.
+    #[serde(default)]
+    pub is_parked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +52,10 @@ pub(crate) struct State {
     pub exit: Option<Exit>,
     /// Nothing is left of the rank's tree.
     pub is_gone: bool,
+    /// The process that the rank descends from, if that is not the keeper.
+    pub ancestor: Option<u32>,
+    pub notes: Option<PathBuf>,
+    pub ras: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

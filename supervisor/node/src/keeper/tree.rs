@@ -1,37 +1,32 @@
 //! A rank and all that descends from it. The keeper is their subreaper, so none can slip away.
 
-use std::io;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{ChildStdin, Command, Stdio};
 
 use ringkeeper_host::process::{self, Stat};
 use rustix::process::{
     Signal, WaitOptions, getpid, set_child_subreaper, set_parent_process_death_signal, wait,
 };
+use tokio::signal::unix::{self, SignalKind};
 
 use super::protocol::{Charge, Ending};
+use super::ward::News;
 
 pub(super) struct Tree {
     pub root: u32,
     /// We signalled the root before anything else had felled it.
     pub was_ordered: bool,
-}
-
-pub(super) struct Reaped {
-    /// Set on the one call that reaps the root.
-    pub root: Option<Ending>,
-    pub is_gone: bool,
+    children: unix::Signal,
+    /// Until a parked rank is woken.
+    stdin: Option<ChildStdin>,
 }
 
 impl Tree {
     /// Call from the main thread: the rank dies with the thread that spawned it.
-    pub fn spawn(
-        charge: &Charge,
-        page: &Path,
-        [stdout, stderr]: [OwnedFd; 2],
-    ) -> Result<Self, String> {
+    pub fn spawn(charge: &Charge, [stdout, stderr]: [OwnedFd; 2]) -> Result<Self, String> {
         let (program, arguments) = charge.command.split_first().ok_or("the command is empty")?;
         if !charge.folder.is_dir() {
             return Err(format!(
@@ -41,13 +36,15 @@ impl Tree {
         }
         let mut command = Command::new(program);
         command.args(arguments).current_dir(&charge.folder).process_group(0);
-        command.env_clear().envs(&charge.env).env(ringkeeper_proto::env::PAGE, page);
-        command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+        command.env_clear().envs(&charge.env);
+        command.stdin(if charge.is_parked { Stdio::piped() } else { Stdio::null() });
+        command.stdout(stdout).stderr(stderr);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 
         set_child_subreaper(Some(getpid())).map_err(|error| error.to_string())?;
-        let child = command.spawn().map_err(|error| match error.kind() {
+        let children = unix::signal(SignalKind::child()).map_err(|error| error.to_string())?;
+        let mut child = command.spawn().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => format!(
                 "{program:?} was not found (nor its interpreter, if it is a script); \
                  install it on this node, or give its path"
@@ -55,7 +52,15 @@ impl Tree {
             io::ErrorKind::PermissionDenied => format!("{program:?} may not be run; try chmod +x"),
             _ => format!("{program:?}: {error}"),
         })?;
-        Ok(Self { root: child.id(), was_ordered: false })
+        crate::memory::offer_to_the_oom_killer(child.id());
+        Ok(Self { root: child.id(), was_ordered: false, children, stdin: child.stdin.take() })
+    }
+
+    pub fn wake(&mut self, env: &BTreeMap<String, String>) {
+        if let (Some(mut stdin), Ok(line)) = (self.stdin.take(), serde_json::to_string(env)) {
+            // It may not be reading yet, and the line may be longer than the pipe.
+            std::thread::spawn(move || writeln!(stdin, "{line}"));
+        }
     }
 
     pub fn signal(&mut self, signal: Signal) {
@@ -65,7 +70,9 @@ impl Tree {
         }
     }
 
-    pub fn reap(&self) -> Reaped {
+    /// Safe to cancel.
+    pub async fn news(&mut self) -> News {
+        self.children.recv().await;
         let mut root = None;
         loop {
             match wait(WaitOptions::NOHANG) {
@@ -74,8 +81,8 @@ impl Tree {
                     root = status.exit_status().map(Ending::Code).or(signal);
                 }
                 Ok(Some(_)) => {}
-                Ok(None) => return Reaped { root, is_gone: false },
-                Err(_) => return Reaped { root, is_gone: true },
+                Ok(None) => return News::Reaped { root, is_gone: false },
+                Err(_) => return News::Reaped { root, is_gone: true },
             }
         }
     }

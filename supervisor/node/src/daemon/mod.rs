@@ -1,27 +1,33 @@
 //! The node's loop: hear, sample, make the orders true, report.
 
+mod launching;
+
+use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
 use ringkeeper_host::process;
 use ringkeeper_proto::local;
-use ringkeeper_proto::node::{Launch, Orders, Report, Slot};
+use ringkeeper_proto::node::{Orders, Report};
 use ringkeeper_proto::rank::rendezvous_server::RendezvousServer;
 use ringkeeper_proto::rank::{RankState, RingOrder};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 use tonic::transport::Server;
 
-use crate::keeper::protocol::{Ending, Order, State};
+use crate::gpus::Gpus;
+use crate::keeper::protocol::{Order, State};
 use crate::kept::Kept;
 use crate::launcher::Launcher;
 use crate::owners::Owners;
-use crate::ports::FreePorts;
+use crate::parking::Parking;
+use crate::ports::{FreePorts, RasPorts};
 use crate::probes::Probes;
 use crate::shared_memory::SharedMemory;
 use crate::token::Token;
 use crate::vigil::Vigils;
-use crate::{Config, rendezvous, uplink, vigil};
+use crate::{Config, memory, rendezvous, uplink, vigil};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 /// Reports cost more than all else that an idle node does, so a calm one skips two in three.
@@ -54,6 +60,10 @@ pub(crate) struct Daemon {
     probes: Probes,
     vigils: Vigils,
     owners: Owners,
+    gpus: Gpus,
+    parking: Parking,
+    /// By run: why a launch is waiting.
+    holdups: BTreeMap<u64, String>,
     events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
     reports: watch::Sender<Report>,
     last_sample: Instant,
@@ -81,15 +91,27 @@ impl Daemon {
             is_spare: config.is_spare,
             ..Report::default()
         };
-        let shared_memory = SharedMemory { links: folder };
+        let launcher = Launcher {
+            home,
+            node: name,
+            address,
+            program,
+            has_gpus: !identity.gpus.is_empty(),
+            shared_memory: SharedMemory { links: folder },
+            ras_ports: RasPorts::new(),
+            removals: JoinSet::new(),
+        };
         let mut daemon = Self {
-            launcher: Launcher { home, node: name, address, program, shared_memory },
+            launcher,
             kept: Vec::new(),
             orders: Orders::default(),
             ports: FreePorts::default(),
             probes,
             vigils,
             owners: Owners::default(),
+            gpus: Gpus::start(),
+            parking: Parking::default(),
+            holdups: BTreeMap::new(),
             events: mpsc::channel(1024),
             reports: watch::Sender::new(identity),
             last_sample: Instant::now(),
@@ -144,11 +166,13 @@ impl Daemon {
                 self.hear(event);
             }
             self.launch_what_is_missing().await;
+            self.park_replacements().await;
             if !is_tick || !self.is_calm() || self.last_report.elapsed() >= CALM_REPORT_AFTER {
                 self.report();
             }
         }
         self.launcher.shared_memory.keep_only(|_| false);
+        self.launcher.removals.join_all().await;
     }
 
     fn sample(&mut self, is_tick: bool) {
@@ -158,6 +182,8 @@ impl Daemon {
         let newest_pid = if is_tick { process::newest_pid() } else { self.newest_pid };
         let may_have_grown = std::mem::replace(&mut self.newest_pid, newest_pid) != newest_pid;
         self.kept.iter_mut().for_each(|kept| kept.sample(elapsed, may_have_grown));
+        self.gpus.sample(elapsed, &mut self.kept);
+        memory::enforce_floors(&mut self.kept);
         self.probes.listen(elapsed, gap > 2 * LONGEST_GAP);
         self.vigils.keep(elapsed, &mut self.kept, &self.probes);
         if is_tick {
@@ -189,7 +215,7 @@ impl Daemon {
             let launch = orders.launches.iter().find(|launch| launch.slot == Some(kept.token.slot));
             kept.is_wanted = launch.is_some();
             match launch {
-                Some(launch) => apply(kept, launch),
+                Some(launch) => kept.follow(launch),
                 None => kept.order(Order::Dismiss),
             }
         }
@@ -201,40 +227,14 @@ impl Daemon {
         self.launcher.shared_memory.keep_only(|run| orders.runs.contains(&run));
         self.vigils.relieve(orders.watch.clone().unwrap_or_default());
         self.probes.aim(&self.vigils.watch().peers);
+        // A vigil is kept for each run that has ranks here and is not ending.
+        let vigils = &self.vigils.watch().vigils;
+        self.parking.dismiss(|slot| vigils.iter().all(|vigil| vigil.run != slot.run));
         self.owners.watch(&orders.owners);
         if orders.runs != self.orders.runs {
             self.launcher.home.prune_run_logs(&orders.runs);
         }
         self.orders = orders;
-    }
-
-    async fn launch_what_is_missing(&mut self) {
-        for launch in self.orders.launches.iter().filter(|launch| launch.stop_within_ms.is_none()) {
-            let Some(slot) = launch.slot.filter(|slot| self.may_launch(*slot)) else { continue };
-            let token = Token::new(slot);
-            tracing::info!(%token, "launching");
-            let kept = match self.launcher.launch(token, launch).await {
-                Ok(link) => Kept::new(token, link, self.events.0.clone()),
-                Err(error) => {
-                    let reason = format!("no keeper could be started: {error}");
-                    Kept::without_keeper(token, Some(Ending::NotStarted(reason)))
-                }
-            };
-            apply(&kept, launch);
-            self.kept.push(kept);
-        }
-    }
-
-    /// Never twice, never an older launch after a newer, and not until those before it are gone.
-    fn may_launch(&self, slot: Slot) -> bool {
-        self.kept.iter().all(|kept| {
-            let other = kept.token.slot;
-            let is_superseded =
-                Slot { launch: slot.launch, ..other } == slot && other.launch >= slot.launch;
-            let is_in_the_way = other.part == slot.part && !kept.is_wanted && !kept.is_gone();
-            let is_given_up = other.run == slot.run && kept.is_wanted && kept.is_abandoned();
-            !is_superseded && !is_in_the_way && !is_given_up
-        })
     }
 
     /// Nothing is being timed that a verdict could be waiting for.
@@ -249,20 +249,12 @@ impl Daemon {
             report.peers = self.probes.report();
             report.owners = self.owners.report();
             report.unkillable = self.kept.iter().find_map(Kept::unkillable);
+            report.parked = self.parking.runs();
+            report.holdups.clone_from(&self.holdups);
+            report.forbids_drills = self.launcher.home.drill_ban().exists();
             report.free_ports.clone_from(&self.ports.0);
             report.processes =
                 self.kept.iter().filter(|kept| !kept.is_history()).map(Kept::report).collect();
         });
-    }
-}
-
-fn apply(kept: &Kept, launch: &Launch) {
-    if let Some(grace) = launch.stop_within_ms {
-        kept.order(Order::Stop(Duration::from_millis(grace)));
-    }
-    if let Some(ring) = &launch.ring
-        && (*kept.ring.borrow() != *ring && ring.epoch >= kept.ring.borrow().epoch)
-    {
-        kept.ring.send_replace(ring.clone());
     }
 }

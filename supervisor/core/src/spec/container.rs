@@ -1,0 +1,122 @@
+//! The `[container]` table.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::SpecError;
+use super::table::{Table, Value};
+
+const KEYS: [&str; 9] = [
+    "image",
+    "mounts",
+    "devices",
+    "gpus",
+    "ulimits",
+    "entrypoint",
+    "inherit",
+    "user",
+    "privileged",
+];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Container {
+    pub image: String,
+    pub mounts: Vec<Mount>,
+    pub devices: Vec<String>,
+    /// It gets the job's GPUs, or all of the node's if the job reserves none.
+    pub has_gpus: bool,
+    /// Soft and hard alike. -1 is no limit.
+    pub ulimits: BTreeMap<String, i64>,
+    /// What goes before the command. `None` keeps the image's own.
+    pub entrypoint: Option<Vec<String>>,
+    /// The variables that it takes from outside.
+    pub inherit: Vec<String>,
+    pub user: Option<String>,
+    pub is_privileged: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    /// Absolute, or starting with `~`, which is each node's own.
+    pub outside: String,
+    pub inside: String,
+    pub is_read_only: bool,
+}
+
+pub(super) fn read(root: &Table, folder: &Path) -> Result<Option<Container>, SpecError> {
+    let Some(whole) = root.get("container") else { return Ok(None) };
+    let table = root.table("container")?.only(&KEYS)?;
+    let no_image =
+        || whole.error("has no `image`", r#"Add one, for example: image = "vllm/vllm-openai""#);
+
+    // RDMA pins its buffers, and NCCL wants a large stack once that is unlimited.
+    let mut ulimits = BTreeMap::from([("memlock".into(), -1), ("stack".into(), 64 << 20)]);
+    for (name, value) in table.table("ulimits")?.values() {
+        ulimits.insert(name.into(), limit(&value)?);
+    }
+    let mounts = |it: &Value| it.list(r#"["/data:/data:ro"]"#, |it| mount(it, folder));
+    let inherit = table.read("inherit", |it| it.list(r#"["HF_TOKEN"]"#, Value::text))?;
+    Ok(Some(Container {
+        image: table.read("image", image)?.ok_or_else(no_image)?,
+        mounts: table.read("mounts", mounts)?.unwrap_or_default(),
+        devices: (table.read("devices", |it| it.list(r#"["/dev/kfd"]"#, device))?)
+            .unwrap_or_default(),
+        has_gpus: (table.read("gpus", |it| it.one_of(&[("all", true), ("none", false)]))?)
+            .unwrap_or(true),
+        ulimits,
+        entrypoint: table.read("entrypoint", entrypoint)?.unwrap_or(Some(Vec::new())),
+        inherit: inherit.unwrap_or(vec!["HF_TOKEN".into()]),
+        user: table.read("user", Value::text)?,
+        is_privileged: table.read("privileged", Value::switch)?.unwrap_or(false),
+    }))
+}
+
+/// It becomes part of a URL, so nothing but a reference may pass.
+fn image(value: &Value) -> Result<String, SpecError> {
+    let image = value.text()?;
+    let is_reference = image.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && image.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@".contains(c))
+        && !image.contains("..");
+    if is_reference {
+        return Ok(image);
+    }
+    Err(value.expected("an image's name", r#""vllm/vllm-openai:latest""#))
+}
+
+fn mount(value: &Value, folder: &Path) -> Result<Mount, SpecError> {
+    let expected = || {
+        value.expected(
+            "OUTSIDE:INSIDE or OUTSIDE:INSIDE:ro, with INSIDE absolute",
+            r#"["data:/data"]"#,
+        )
+    };
+    let text = value.text()?;
+    let is_read_only = text.ends_with(":ro");
+    let paths = text.strip_suffix(":ro").or(text.strip_suffix(":rw")).unwrap_or(&text);
+    let (outside, inside) = paths.rsplit_once(':').ok_or_else(expected)?;
+    if outside.is_empty() || !inside.starts_with('/') {
+        return Err(expected());
+    }
+    let base = if Path::new(outside).starts_with("~") { Path::new("") } else { folder };
+    let outside = base.join(outside).display().to_string();
+    Ok(Mount { outside, inside: inside.into(), is_read_only })
+}
+
+fn device(value: &Value) -> Result<String, SpecError> {
+    let path = Some(value.text()?).filter(|path| path.starts_with('/'));
+    path.ok_or_else(|| value.expected("a list of absolute paths", r#"["/dev/kfd"]"#))
+}
+
+fn limit(value: &Value) -> Result<i64, SpecError> {
+    let limit = value.text()?.replace("unlimited", "-1").parse().ok().filter(|it| *it >= -1);
+    limit.ok_or_else(|| value.expected("a number, or -1 for no limit", "-1"))
+}
+
+fn entrypoint(value: &Value) -> Result<Option<Vec<String>>, SpecError> {
+    if value.items().is_none() && value.text()? == "image" {
+        return Ok(None);
+    }
+    value.list(r#"["/usr/bin/env"], or "image" for the image's own"#, Value::text).map(Some)
+}

@@ -1,0 +1,123 @@
+//! `[[role]]`: the commands of a job that has several, and which rank runs which where.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::table::{Table, Value};
+use super::{JobSpec, SpecError, Template, file};
+
+/// Each takes one of the ports that a node offers.
+const MOST_RANKS_PER_NODE: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Role {
+    pub name: String,
+    pub command: Vec<Template>,
+    /// On top of the job's.
+    pub env: BTreeMap<String, Template>,
+    pub on: Reach,
+    /// Its ranks are ready once they listen on their `{port}`, and not merely once they run.
+    pub must_listen: bool,
+}
+
+/// The nodes that a role runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reach {
+    All,
+    Head,
+    Workers,
+}
+
+/// What one rank is: indices into a job's roles and into its ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Post {
+    pub role: usize,
+    pub node: usize,
+}
+
+impl JobSpec {
+    /// The role that starts last. A job with a plain `command` has only that one.
+    pub(crate) fn main_role(&self) -> usize {
+        self.roles.len().saturating_sub(1)
+    }
+
+    pub(crate) fn role_name(&self, role: usize) -> &str {
+        self.roles.get(role).map_or("main", |role| &role.name)
+    }
+
+    /// By rank. The main role comes first, so that rank 0 is the engine and sits on the head.
+    pub(crate) fn posts(&self, nodes: usize) -> impl Iterator<Item = Post> {
+        (0..=self.main_role()).rev().flat_map(move |role| {
+            let nodes = match self.roles.get(role).map_or(Reach::All, |role| role.on) {
+                Reach::All => 0..nodes,
+                Reach::Head => 0..1,
+                Reach::Workers => 1..nodes,
+            };
+            let count = self.ranks_per_node as usize;
+            nodes.flat_map(move |node| std::iter::repeat_n(Post { role, node }, count))
+        })
+    }
+}
+
+/// Read ahead of all else, since placeholders may name any of them.
+pub(super) fn names(root: &Table) -> Result<Vec<String>, SpecError> {
+    let mut names = Vec::new();
+    for (whole, role) in root.tables("role")? {
+        let value = role.get("name").ok_or_else(|| lacks(&whole, r#"name = "worker""#))?;
+        let name = value.text()?;
+        if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "-_".contains(c)) {
+            return Err(value.expected("letters, digits, - and _", r#""worker""#));
+        } else if names.contains(&name) {
+            return Err(value.error("is that of an earlier role", "Give each role its own."));
+        }
+        names.push(name);
+    }
+    Ok(names)
+}
+
+pub(super) fn read(
+    root: &Table,
+    most_nodes: u32,
+    ranks_per_node: u32,
+) -> Result<Vec<Role>, SpecError> {
+    let tables = root.tables("role")?;
+    let wholes: Vec<_> = tables.iter().map(|(whole, _)| whole.clone()).collect();
+    let roles: Vec<_> = tables.into_iter().map(role).collect::<Result<_, _>>()?;
+    let Some((main, whole)) = roles.last().zip(wholes.last()) else { return Ok(roles) };
+
+    if let Some(command) = root.get("command") {
+        Err(command.error("cannot stand beside [[role]]", "Move it into a role of its own."))
+    } else if main.on == Reach::Workers {
+        let fix = r#"Put a role with on = "head" or on = "all" last."#;
+        Err(whole.error("is the last to start, so it must run on the first node", fix))
+    } else if most_nodes > 1 && roles.iter().all(|role| role.on == Reach::Head) {
+        let fix = r#"Give a role on = "workers" or on = "all", or set nodes = 1."#;
+        Err(whole.error("leaves all nodes but the first with nothing to run", fix))
+    } else if roles.len() * ranks_per_node as usize > MOST_RANKS_PER_NODE {
+        let problem = format!("makes over {MOST_RANKS_PER_NODE} ranks on a node");
+        Err(whole.error(problem, "Use fewer roles, or lower `ranks_per_node`."))
+    } else {
+        Ok(roles)
+    }
+}
+
+fn role((whole, table): (Value, Table)) -> Result<Role, SpecError> {
+    let table = table.only(&["name", "command", "env", "on", "ready"])?;
+    let reaches = [("all", Reach::All), ("head", Reach::Head), ("workers", Reach::Workers)];
+    let readiness = [("started", false), ("port", true)];
+    Ok(Role {
+        name: table.read("name", Value::text)?.unwrap_or_default(),
+        command: (table.read("command", Value::command)?)
+            .ok_or_else(|| lacks(&whole, r#"command = ["python3", "serve.py"]"#))?,
+        env: file::env(&table.table("env")?)?,
+        on: table.read("on", |it| it.one_of(&reaches))?.unwrap_or(Reach::All),
+        must_listen: table.read("ready", |it| it.one_of(&readiness))?.unwrap_or(false),
+    })
+}
+
+fn lacks(role: &Value, example: &str) -> SpecError {
+    let key = example.split(' ').next().unwrap_or_default();
+    role.error(format_args!("has no `{key}`"), format!("Add one, for example: {example}"))
+}

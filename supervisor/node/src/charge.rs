@@ -1,0 +1,169 @@
+//! Completes the controller's order with what only this node knows.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use ringkeeper_core::spec::Local;
+use ringkeeper_fabric::host::Host;
+use ringkeeper_host::process::text_variables;
+use ringkeeper_host::{Home, make_private};
+use ringkeeper_proto::env;
+use ringkeeper_proto::node::Launch;
+use ringkeeper_proto::node::slot::Part;
+
+use crate::container::{Recipe, Site};
+use crate::keeper::protocol::Charge;
+use crate::launcher::Launcher;
+use crate::owners::identity;
+use crate::token::Token;
+
+const PLUGIN_FILE: &str = "libringkeeper_nccl_plugin.so";
+const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
+
+type Variables = BTreeMap<String, String>;
+
+impl Launcher {
+    /// The error says why it cannot start.
+    pub(crate) fn charge(&mut self, token: Token, launch: &Launch) -> Result<Charge, String> {
+        let slot = token.slot;
+        let (mut command, mut own) = self.fill_in(launch)?;
+        own.insert(Home::VARIABLE.into(), text(self.home.root()));
+        own.insert(env::SLOT.into(), token.to_string());
+        let mut outside = launch.inherited.clone().map_or_else(text_variables, |it| it.variables);
+        // A job that needs no file of its own need not be copied to every machine.
+        let folder = PathBuf::from(&launch.folder);
+        let is_elsewhere = launch.inherited.is_none() && !folder.is_dir();
+        let folder = if is_elsewhere { self.home.root().into() } else { folder };
+
+        let (mut container, mut scratch) = (None, None);
+        let log = match slot.part() {
+            Part::Rank => {
+                let memory = self.shared_memory.folder(slot.run);
+                scratch = memory.as_ref().map(|memory| memory.join(format!("launch-{token}")));
+                own.extend(memory.map(|memory| (env::SHARED_MEMORY.into(), text(&memory))));
+                self.equip(&mut own, launch.container.is_none().then_some(&outside), launch);
+                container = self.contain(token, launch, &command, &own, &outside, &folder)?;
+                format!("rank-{}", slot.rank)
+            }
+            Part::Prepare => format!("prepare-{}", self.node),
+            Part::BeforeLaunch => format!("before-launch-{}", self.node),
+            Part::Gateway => {
+                let journal = text(&self.home.journal(&launch.job));
+                command.splice(
+                    ..0,
+                    [text(&self.program), "gateway".into(), slot.run.to_string(), journal],
+                );
+                "gateway".into()
+            }
+        };
+
+        outside.extend(own);
+        let path = outside.remove("PATH").or_else(|| std::env::var("PATH").ok());
+        let path: Vec<_> = path.into_iter().chain(self.program.parent().map(text)).collect();
+        outside.insert("PATH".into(), path.join(":"));
+        Ok(Charge {
+            command,
+            folder,
+            env: outside,
+            owner: launch.owner.clone().map(identity),
+            log: self.home.run_logs(slot.run).join(format!("{log}.log")),
+            socket: self.keeper_socket(token),
+            scratch,
+            container,
+            is_parked: false,
+        })
+    }
+
+    /// Looks up `{node.*}` anew, since a link that has flapped may have another GID index.
+    /// A variable that needs what this machine lacks is left unset, so NCCL chooses for itself.
+    fn fill_in(&self, launch: &Launch) -> Result<(Vec<String>, Variables), String> {
+        let is_marked = |text: &String| text.contains('\0');
+        let (mut command, mut env) = (launch.command.clone(), launch.env.clone());
+        if command.iter().chain(env.values()).any(is_marked)
+            && let Some(found) =
+                self.address.parse().ok().and_then(|it| Host::from_env().attachment(it))
+        {
+            let values = [
+                (Local::Interface, Some(found.interface)),
+                (Local::Hca, found.hca),
+                (Local::GidIndex, found.gid_index.map(|index| index.to_string())),
+            ];
+            for (local, value) in values {
+                let Some(value) = value else { continue };
+                for text in command.iter_mut().chain(env.values_mut()) {
+                    *text = text.replace(local.mark(), &value);
+                }
+            }
+        }
+        env.retain(|_, value| !is_marked(value));
+        match command.iter().find(|word| is_marked(word)) {
+            None => Ok((command, env)),
+            Some(word) => Err(format!(
+                "this node has no value for {:?} at {}; `supervisor doctor` shows its RDMA ports",
+                word.replace('\0', ""),
+                self.address
+            )),
+        }
+    }
+
+    /// What the user has set, in the job or in what the rank `inherits`, is left as it is.
+    fn equip(&mut self, own: &mut Variables, inherits: Option<&Variables>, launch: &Launch) {
+        own.insert(env::NODE_SOCKET.into(), text(&self.socket()));
+        own.insert(env::ADDRESS.into(), self.address.clone());
+        let plugin = self.plugin().filter(|_| !launch.is_plugin_off);
+        let defaults = [
+            // Or a Python program's last lines would die in its buffer.
+            ("PYTHONUNBUFFERED", Some("1".into())),
+            (PLUGIN, plugin.as_deref().map(text)),
+            (env::RAS, self.ras_ports.next().map(|port| format!("127.0.0.1:{port}"))),
+        ];
+        for (name, value) in defaults {
+            if let Some(value) = value.filter(|_| inherits.is_none_or(|it| !it.contains_key(name)))
+            {
+                own.entry(name.into()).or_insert(value);
+            }
+        }
+    }
+
+    fn plugin(&self) -> Option<PathBuf> {
+        Some(self.program.with_file_name(PLUGIN_FILE)).filter(|plugin| plugin.is_file())
+    }
+
+    fn contain(
+        &self,
+        token: Token,
+        launch: &Launch,
+        command: &[String],
+        own: &Variables,
+        outside: &Variables,
+        folder: &Path,
+    ) -> Result<Option<Recipe>, String> {
+        let Some(table) = &launch.container else { return Ok(None) };
+        let table = serde_json::from_str(table)
+            .map_err(|_| "its node is older than the controller; upgrade it")?;
+        let store = own.get(env::CHECKPOINT_STORE).map(Path::new).filter(|it| it.is_absolute());
+        if let Some(store) = store.filter(|store| store.starts_with(self.home.root())) {
+            let _ = make_private(store);
+        }
+        // The socket is made anew by each daemon, so it is its folder that must be seen inside.
+        let shared = store.map(Into::into).into_iter().chain([self.home.node_folder(&self.node)]);
+        let plugin = self.plugin();
+        let site = Site {
+            name: format!("ringkeeper-{token}"),
+            mark: self.container_mark(token),
+            command,
+            outside,
+            env: own.clone(),
+            folder,
+            shared: shared.collect(),
+            plugin: plugin.as_deref(),
+            cache: self.home.cache(&launch.job),
+            gpus: self.has_gpus.then_some(&launch.gpus),
+        };
+        Recipe::new(&table, site).map(Some)
+    }
+}
+
+fn text(path: &Path) -> String {
+    path.display().to_string()
+}

@@ -1,0 +1,82 @@
+//! Reaching Docker, and leaving nothing behind in it.
+//!
+//! A file marks each container from before it is created until it is removed, so that a node can
+//! finish for a keeper that was killed, also after a reboot.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+pub(super) use bollard::Docker;
+use bollard::errors::Error;
+use bollard::query_parameters::RemoveContainerOptions;
+use tokio::time::sleep;
+
+use super::Recipe;
+
+pub(crate) const MARK_SUFFIX: &str = ".container";
+/// For one answer to begin.
+const CALL_SECONDS: u64 = 60;
+/// Docker may be starting too, at boot or after an upgrade.
+const KEEP_TRYING: Duration = Duration::from_secs(30);
+const PAUSE: Duration = Duration::from_millis(250);
+
+pub(super) async fn connect(socket: &str) -> Result<Docker, String> {
+    let fix = "start Docker, or name its socket in DOCKER_HOST";
+    let docker = Docker::connect_with_unix(socket, CALL_SECONDS, bollard::API_DEFAULT_VERSION)
+        .map_err(|_| format!("there is no Docker at {socket}; {fix}"))?;
+    if rustix::fs::access(socket, rustix::fs::Access::WRITE_OK).is_err() {
+        return Err(format!("this user may not use {socket}; add it to the group `docker`"));
+    }
+    let connected = persist(async || docker.clone().negotiate_version().await).await;
+    connected.map_err(|error| format!("Docker does not answer at {socket} ({error}); {fix}"))
+}
+
+pub(super) fn explain(error: Error) -> String {
+    match error {
+        Error::DockerResponseServerError { message, .. } => format!("Docker says: {message}"),
+        Error::DockerStreamError { error } => format!("Docker says: {error}"),
+        error => format!("Docker failed: {error}"),
+    }
+}
+
+pub(super) fn is_not_found(error: &Error) -> bool {
+    matches!(error, Error::DockerResponseServerError { status_code: 404, .. })
+}
+
+pub(super) fn mark(recipe: &Recipe) -> io::Result<()> {
+    fs::write(&recipe.mark, format!("{} {}", recipe.name, recipe.socket))
+}
+
+/// The mark stays if Docker cannot be reached, for the next daemon to try again.
+pub(crate) async fn remove_marked(mark: PathBuf) {
+    if let Some(Ok(())) = try_to_remove(&mark).await {
+        let _ = fs::remove_file(mark);
+    }
+}
+
+async fn try_to_remove(mark: &Path) -> Option<Result<(), Error>> {
+    let text = fs::read_to_string(mark).ok()?;
+    let (name, socket) = text.split_once(' ')?;
+    let docker = connect(socket).await.ok()?;
+    let remove = async || {
+        let options = RemoveContainerOptions { force: true, v: true, link: false };
+        match docker.remove_container(name, Some(options)).await {
+            Err(error) if is_not_found(&error) => Ok(()),
+            removed => removed,
+        }
+    };
+    Some(persist(remove).await)
+}
+
+async fn persist<T, F: Future<Output = Result<T, Error>>>(
+    call: impl Fn() -> F,
+) -> Result<T, Error> {
+    let started = Instant::now();
+    loop {
+        match call().await {
+            Err(_) if started.elapsed() < KEEP_TRYING => sleep(PAUSE).await,
+            outcome => return outcome,
+        }
+    }
+}

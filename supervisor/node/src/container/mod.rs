@@ -1,0 +1,191 @@
+//! A rank in a container, driven through Docker's API: killing a `docker run` would leave it running.
+
+mod docker;
+mod pull;
+mod recipe;
+
+use std::future::pending;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use bollard::container::LogOutput;
+use bollard::errors::Error;
+use bollard::query_parameters::{
+    AttachContainerOptions, CreateContainerOptions, KillContainerOptions,
+};
+use futures_util::{Stream, StreamExt};
+use ringkeeper_host::process::{self, Identity};
+use rustix::process::Signal;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
+
+use self::docker::{Docker, explain};
+pub(crate) use self::docker::{MARK_SUFFIX, remove_marked};
+pub(crate) use self::recipe::{Recipe, Site};
+use crate::keeper::protocol::Ending;
+use crate::keeper::ward::News;
+
+/// How long output may trail a container's end, and its program its start.
+const LAG: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Wish {
+    Run,
+    Terminate,
+    Kill,
+}
+
+pub(crate) struct Container {
+    wish: watch::Sender<Wish>,
+    /// Closed once the container is removed.
+    news: mpsc::UnboundedReceiver<News>,
+}
+
+impl Container {
+    pub fn start(recipe: Recipe, pipes: [OwnedFd; 2]) -> Result<Self, String> {
+        let [out, err] =
+            pipes.map(|it| pipe::Sender::from_owned_fd(it).map_err(|it| it.to_string()));
+        let pipes = [out?, err?];
+        let ((wish, wishes), (tell, news)) = (watch::channel(Wish::Run), mpsc::unbounded_channel());
+        tokio::spawn(async move {
+            let ending =
+                run(&recipe, pipes, wishes, &tell).await.unwrap_or_else(Ending::NotStarted);
+            let _ = tell.send(News::Reaped { root: Some(ending), is_gone: false });
+            remove_marked(recipe.mark).await;
+        });
+        Ok(Self { wish, news })
+    }
+
+    pub fn terminate(&self) {
+        self.ask(Wish::Terminate);
+    }
+
+    pub fn kill(&self) {
+        self.ask(Wish::Kill);
+    }
+
+    pub fn was_ordered(&self) -> bool {
+        *self.wish.borrow() != Wish::Run
+    }
+
+    /// Safe to cancel.
+    pub async fn news(&mut self) -> News {
+        self.news.recv().await.unwrap_or(News::Reaped { root: None, is_gone: true })
+    }
+
+    fn ask(&self, new: Wish) {
+        self.wish.send_if_modified(|wish| std::mem::replace(wish, new.max(*wish)) < new);
+    }
+}
+
+async fn run(
+    recipe: &Recipe,
+    mut pipes: [pipe::Sender; 2],
+    mut wishes: watch::Receiver<Wish>,
+    tell: &mpsc::UnboundedSender<News>,
+) -> Result<Ending, String> {
+    let get_ready = async {
+        let docker = docker::connect(&recipe.socket).await?;
+        pull::unless_present(&docker, recipe.image(), &mut pipes[1]).await?;
+        Ok::<_, String>(docker)
+    };
+    let docker = tokio::select! {
+        docker = get_ready => docker?,
+        _ = wishes.changed() => return Ok(Ending::Signal(Signal::TERM.as_raw())),
+    };
+
+    // From here on nothing is cancelled, or a container could appear after its removal.
+    let name = recipe.name.as_str();
+    docker::mark(recipe).map_err(|error| format!("cannot note its container: {error}"))?;
+    let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
+    docker.create_container(Some(options), recipe.body.clone()).await.map_err(explain)?;
+    let options =
+        AttachContainerOptions { stream: true, stdout: true, stderr: true, ..Default::default() };
+    let output = docker.attach_container(name, Some(options)).await.map_err(explain)?.output;
+    let output = tokio::spawn(forward(output, pipes));
+    docker.start_container(name, None).await.map_err(explain)?;
+
+    let init = find_init(&docker, name).await;
+    let announce_and_obey = async {
+        if let Some(ancestor) = init.as_ref().map(|init| init.pid) {
+            let pid = timeout(LAG, first_child(ancestor)).await.unwrap_or(ancestor);
+            let _ = tell.send(News::Started { pid, ancestor });
+        }
+        obey(&docker, name, init.as_ref(), wishes).await
+    };
+    let ending = tokio::select! {
+        ending = ending(&docker, name) => ending,
+        never = announce_and_obey => never,
+    };
+    let _ = timeout(LAG, output).await;
+    Ok(ending)
+}
+
+/// Docker's own first process, which passes signals on and reaps.
+async fn find_init(docker: &Docker, name: &str) -> Option<Identity> {
+    let pid = docker.inspect_container(name, None).await.ok()?.state?.pid?;
+    Identity::of(pid.try_into().ok()?)
+}
+
+async fn first_child(parent: u32) -> u32 {
+    loop {
+        match process::descendants(parent).first() {
+            Some(child) => return *child,
+            None => sleep(Duration::from_millis(5)).await,
+        }
+    }
+}
+
+/// Never returns.
+async fn obey(
+    docker: &Docker,
+    name: &str,
+    init: Option<&Identity>,
+    mut wishes: watch::Receiver<Wish>,
+) -> Ending {
+    let send = async |signal: &str| {
+        let options = KillContainerOptions { signal: signal.into() };
+        docker.kill_container(name, Some(options)).await
+    };
+    let mut gently = wishes.clone();
+    tokio::select! {
+        _ = wishes.wait_for(|wish| *wish == Wish::Kill) => {}
+        () = async {
+            if gently.wait_for(|wish| *wish == Wish::Terminate).await.is_ok() {
+                let _ = (send("TERM").await, send("CONT").await);
+            }
+            pending().await
+        } => {}
+    }
+    // Where we are allowed to, this works even while Docker is starved of memory.
+    init.inspect(|init| init.signal(Signal::KILL));
+    loop {
+        let _ = send("KILL").await;
+        sleep(LAG).await;
+    }
+}
+
+async fn ending(docker: &Docker, name: &str) -> Ending {
+    let code = match docker.wait_container(name, None).next().await {
+        Some(Ok(ended)) => ended.status_code,
+        Some(Err(Error::DockerContainerWaitError { code, .. })) => code,
+        // What `docker run` gives when the trouble is Docker's.
+        Some(Err(_)) | None => 125,
+    };
+    match code as i32 {
+        code @ 129..=192 => Ending::Signal(code - 128),
+        code => Ending::Code(code),
+    }
+}
+
+async fn forward(
+    mut output: impl Stream<Item = Result<LogOutput, Error>> + Unpin,
+    mut pipes: [pipe::Sender; 2],
+) {
+    while let Some(Ok(chunk)) = output.next().await {
+        let pipe = &mut pipes[usize::from(matches!(chunk, LogOutput::StdErr { .. }))];
+        let _ = pipe.write_all(chunk.as_ref()).await;
+    }
+}

@@ -1,0 +1,75 @@
+//! Ties what NVML says of the node's GPUs to the ranks that use them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ringkeeper_fabric::gpu::{Gpu, Reading, Watch};
+use ringkeeper_proto::node::Alarm;
+use ringkeeper_proto::node::alarm::Cause;
+
+use crate::kept::Kept;
+use crate::token::Token;
+
+pub(crate) struct Gpus {
+    watch: Watch,
+    /// Which of our ranks holds memory on which GPU, by GPU index and pid.
+    holders: BTreeMap<(u32, u32), (Gpu, Token)>,
+}
+
+impl Gpus {
+    pub fn start() -> Self {
+        Self { watch: Watch::start(), holders: BTreeMap::new() }
+    }
+
+    pub fn sample(&mut self, elapsed: Duration, kept: &mut [Kept]) {
+        // First, since a GPU that has just been lost no longer lists who was using it.
+        for (gpu, fault) in self.watch.take_faults() {
+            let what = format!("GPU {} ({}): {fault}", gpu.index, gpu.name);
+            tracing::warn!("{what}");
+            for kept in kept.iter_mut().filter(|it| fault.is_fatal() && self.uses(it, &gpu)) {
+                let reason = format!("lost {what}");
+                kept.alarm.get_or_insert(Alarm { cause: Cause::Gpu.into(), reason });
+            }
+        }
+        let readings = self.watch.readings();
+        self.find_holders(&readings, kept);
+        for kept in kept {
+            let works = |it: &Reading| it.is_working() == Some(true) && self.uses(kept, &it.gpu);
+            let idle = kept.gpu_idle.map(|idle| idle + elapsed);
+            kept.gpu_idle = if readings.iter().any(works) { Some(Duration::ZERO) } else { idle };
+        }
+    }
+
+    /// The driver frees a dead process's memory in its own time, and a launch before that would fail.
+    pub fn holdup(&self, reserved: &[String], kept: &[Kept]) -> Option<String> {
+        let lives = |token: &Token| kept.iter().any(|it| it.token == *token && !it.is_gone());
+        let is_needed = |gpu: &Gpu| reserved.is_empty() || is_among(gpu, reserved);
+        let ((index, pid), _) =
+            self.holders.iter().find(|(_, (gpu, token))| is_needed(gpu) && !lives(token))?;
+        Some(format!("waits for the memory of pid {pid} on GPU {index} to be freed"))
+    }
+
+    fn find_holders(&mut self, readings: &[Reading], kept: &[Kept]) {
+        let mut before = std::mem::take(&mut self.holders);
+        for Reading { gpu, pids, .. } in readings {
+            for key @ (_, pid) in pids.iter().map(|pid| (gpu.index, *pid)) {
+                let holder = kept.iter().find(|it| it.has_member(pid));
+                let holder = holder.map(|it| (gpu.clone(), it.token)).or(before.remove(&key));
+                self.holders.extend(holder.map(|holder| (key, holder)));
+            }
+        }
+    }
+
+    /// A job's ranks on one node share their reservation, so it counts only if none is seen there.
+    fn uses(&self, kept: &Kept, gpu: &Gpu) -> bool {
+        let mut users = self.holders.values().filter(|(it, _)| it.index == gpu.index).peekable();
+        match users.peek() {
+            Some(_) => users.any(|(_, token)| *token == kept.token),
+            None => kept.is_wanted && is_among(gpu, &kept.terms.gpus),
+        }
+    }
+}
+
+fn is_among(gpu: &Gpu, names: &[String]) -> bool {
+    names.iter().any(|name| gpu.is_named(name))
+}
