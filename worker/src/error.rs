@@ -3,7 +3,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::RingError;
+use crate::{DeviceError, RingError};
 
 /// Why a rank cannot take part in its job.
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +32,10 @@ pub enum Error {
     Abandoned(Duration),
     #[error("the system refused the worker a thread or a descriptor: {0}")]
     Resources(io::Error),
+    #[error("RINGKEEPER_TRANSPORT is {0:?}; set it to auto, nccl or tcp")]
+    UnknownTransport(String),
+    #[error(transparent)]
+    Device(#[from] DeviceError),
     #[error(transparent)]
     Checkpoint(#[from] crate::checkpoint::Error),
     /// Lets a program with no error type of its own use `?` on collectives.

@@ -24,6 +24,7 @@
 
 mod checkpoints;
 mod error;
+mod forming;
 mod launch;
 mod node;
 mod rendezvous;
@@ -39,7 +40,7 @@ pub use reporter::{Busy, Reporter};
 pub use ring::Ring;
 pub use ringkeeper_checkpoint as checkpoint;
 pub use ringkeeper_collective::{
-    Abort, Buffer, BufferMut, Communicator, Element, Error as RingError, Memory, Summable, bf16,
-    f16,
+    Abort, Buffer, BufferMut, Communicator, Device, DeviceBuffer, DeviceError, Element,
+    Error as RingError, Memory, Summable, bf16, f16,
 };
 pub use worker::Worker;

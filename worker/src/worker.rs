@@ -4,18 +4,19 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ringkeeper_collective::PROTOCOL;
 use ringkeeper_page::Writer;
-use ringkeeper_proto::rank::{Breakage, Offer, RingOrder};
+use ringkeeper_proto::rank::Breakage;
 
+use crate::forming::{Means, breakage};
 use crate::launch::Launch;
 use crate::rendezvous::Rendezvous;
-use crate::{Abort, Communicator, Error, Memory, Reporter, Ring, RingError, node};
+use crate::{Abort, Communicator, Device, Error, Reporter, Ring, RingError, node};
 
 /// This process, as one rank of a job.
 #[derive(Debug)]
 pub struct Worker {
     launch: Option<Launch>,
+    means: Means,
     reporter: Reporter,
 }
 
@@ -36,7 +37,11 @@ impl Worker {
     /// A ring of one that reports to nobody, whatever the environment says. It suits tests.
     pub fn alone() -> Self {
         let rendezvous = Arc::new(Rendezvous::new(String::new()));
-        Self { launch: None, reporter: Reporter { page: None, rendezvous } }
+        Self {
+            launch: None,
+            means: Means::default(),
+            reporter: Reporter { page: None, rendezvous },
+        }
     }
 
     pub(crate) fn supervised(launch: Launch) -> Result<Self, Error> {
@@ -45,7 +50,23 @@ impl Worker {
         let rendezvous = Arc::new(Rendezvous::new(launch.slot.clone()));
         node::attend(launch.node_socket.clone(), page.clone(), rendezvous.clone())
             .map_err(Error::Resources)?;
-        Ok(Self { launch: Some(launch), reporter: Reporter { page: Some(page), rendezvous } })
+        let reporter = Reporter { page: Some(page), rendezvous };
+        Ok(Self { launch: Some(launch), means: Means::default(), reporter })
+    }
+
+    /// Says that this rank's buffers live on `device`. If all ranks say so, NCCL carries them.
+    ///
+    /// It loads NCCL, unless `RINGKEEPER_TRANSPORT` is `tcp` or there is no supervisor.
+    pub fn on_device(self, device: &Device) -> Result<Self, Error> {
+        let means = if self.launch.is_some() { Means::on(device)? } else { self.means };
+        Ok(Self { means, ..self })
+    }
+
+    /// Names the maker of a GPU whose buffers the program copies to the host itself, such as "amd".
+    #[must_use]
+    pub fn with_vendor(mut self, vendor: &str) -> Self {
+        self.means.vendor = vendor.into();
+        self
     }
 
     pub fn rank(&self) -> usize {
@@ -89,8 +110,13 @@ impl Worker {
             let result = work(&mut ring);
             match ring.check() {
                 _ if rendezvous.epoch() > epoch => {}
+                Ok(()) => {
+                    ring.close();
+                    return result;
+                }
                 // With no order, an abort is the program's own.
-                Ok(()) | Err(RingError::Aborted | RingError::Usage(_)) => return result,
+                Err(RingError::Aborted | RingError::Usage(_)) => return result,
+                Err(RingError::Device(error)) => return Err(Error::Device(error).into()),
                 Err(error) => self.report(epoch, breakage(&error)),
             }
             broken = Some(ring);
@@ -102,17 +128,11 @@ impl Worker {
         let rendezvous = &self.reporter.rendezvous;
         let cannot_listen = |cause| Error::Listen { address: launch.address, cause };
         let listener = TcpListener::bind((launch.address, 0)).map_err(cannot_listen)?;
-        let offer = Offer {
-            address: listener.local_addr().map_err(cannot_listen)?.to_string(),
-            protocol: PROTOCOL,
-            transports: vec!["tcp".into()],
-            memory: Memory::Host.to_string(),
-            ..Offer::default()
-        };
+        let offer = self.means.offer(launch.rank, listener.local_addr().map_err(cannot_listen)?)?;
         rendezvous.report_in(epoch, |state| state.offer = Some(offer));
         let Some(order) = rendezvous.roster(epoch)? else { return Ok(None) };
 
-        let formed = connect(listener, launch.rank, &order, abort);
+        let formed = self.means.connect(listener, launch.rank, &order, abort);
         let Ok(mut communicator) = formed.map_err(|breakage| self.report(epoch, breakage)) else {
             return Ok(None);
         };
@@ -125,40 +145,5 @@ impl Worker {
     fn report(&self, epoch: u64, breakage: Breakage) {
         tracing::info!("left the ring of epoch {epoch}: {}", breakage.reason);
         self.reporter.rendezvous.report_in(epoch, |state| state.breakage = Some(breakage));
-    }
-}
-
-fn connect(
-    listener: TcpListener,
-    rank: usize,
-    order: &RingOrder,
-    abort: Abort,
-) -> Result<Communicator, Breakage> {
-    let address = |(peer, offer): (u32, &Offer)| {
-        let unfit = |reason| Breakage { reason, peer: Some(peer), mismatch: true };
-        if offer.protocol != PROTOCOL {
-            let theirs = offer.protocol;
-            return Err(unfit(format!(
-                "rank {peer} speaks version {theirs} of the ring's protocol, not {PROTOCOL}"
-            )));
-        }
-        offer.address.parse().map_err(|_| {
-            unfit(format!("rank {peer} offered {:?}, which is no TCP address", offer.address))
-        })
-    };
-    let addresses = (0..).zip(&order.roster).map(address).collect::<Result<Vec<_>, _>>()?;
-    let secret = order.secret.as_slice().try_into().map_err(|_| Breakage {
-        reason: "the ring's secret is not 32 bytes long".into(),
-        ..Breakage::default()
-    })?;
-    Communicator::over_tcp(listener, rank, &addresses, secret, abort)
-        .map_err(|error| breakage(&error))
-}
-
-fn breakage(error: &RingError) -> Breakage {
-    Breakage {
-        reason: error.to_string(),
-        peer: error.peer().map(|peer| peer as u32),
-        mismatch: matches!(error, RingError::Mismatch { .. }),
     }
 }

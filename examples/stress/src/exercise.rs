@@ -3,68 +3,65 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use ringkeeper_worker::{Ring, bf16, f16};
+use ringkeeper_worker::{Device, Ring, bf16, f16};
 
+use crate::memory::Array;
 use crate::pattern::{Number, expected, term, verify};
 
 pub struct Exercise {
     elements: usize,
-    sums: Vec<f32>,
-    terms: Vec<bf16>,
-    summed_share: Vec<bf16>,
-    share: Vec<f16>,
-    gathered: Vec<f16>,
-    message: Vec<u8>,
+    sums: Array<f32>,
+    terms: Array<bf16>,
+    summed_share: Array<bf16>,
+    share: Array<f16>,
+    gathered: Array<f16>,
+    message: Array<u8>,
 }
 
 impl Exercise {
-    pub fn new(ring: &Ring, elements: usize) -> Self {
+    pub fn new(ring: &Ring, device: Option<&Device>, elements: usize) -> Result<Self> {
         let whole = elements * ring.size();
-        Self {
+        Ok(Self {
             elements,
-            sums: zeros(elements),
-            terms: zeros(whole),
-            summed_share: zeros(elements),
-            share: zeros(elements),
-            gathered: zeros(whole),
-            message: zeros(elements),
-        }
+            sums: Array::zeroed(device, elements)?,
+            terms: Array::zeroed(device, whole)?,
+            summed_share: Array::zeroed(device, elements)?,
+            share: Array::zeroed(device, elements)?,
+            gathered: Array::zeroed(device, whole)?,
+            message: Array::zeroed(device, elements)?,
+        })
     }
 
     /// What the last all-reduce gave.
-    pub fn sums(&self) -> &[f32] {
-        &self.sums
+    pub fn sums(&self) -> Result<Vec<f32>> {
+        self.sums.read()
     }
 
     pub fn step(&mut self, ring: &mut Ring, step: u64) -> Result<()> {
         let (rank, size, elements) = (ring.rank(), ring.size(), self.elements);
         let own = rank * elements..(rank + 1) * elements;
 
-        self.sums = numbers(0..elements, |index| term(step, index, rank, size));
+        self.sums.write(&numbers(0..elements, |index| term(step, index, rank, size)))?;
         ring.all_reduce(&mut self.sums)?;
-        verify("the all-reduce", step, 0, &self.sums);
+        verify("the all-reduce", step, 0, &self.sums.read()?);
 
-        self.terms = numbers(0..elements * size, |index| term(step, index, rank, size));
+        self.terms.write(&numbers(0..elements * size, |index| term(step, index, rank, size)))?;
         ring.reduce_scatter(&self.terms, &mut self.summed_share)?;
-        verify("the reduce-scatter", step, own.start, &self.summed_share);
+        verify("the reduce-scatter", step, own.start, &self.summed_share.read()?);
 
-        self.share = numbers(own, |index| expected(step, index));
+        self.share.write(&numbers(own, |index| expected(step, index)))?;
         ring.all_gather(&self.share, &mut self.gathered)?;
-        verify("the all-gather", step, 0, &self.gathered);
+        verify("the all-gather", step, 0, &self.gathered.read()?);
 
         let root = (step % size as u64) as usize;
         if rank == root {
-            self.message = numbers(0..elements, |index| expected(step, index));
+            self.message.write(&numbers(0..elements, |index| expected(step, index)))?;
         }
         ring.broadcast(&mut self.message, root)?;
-        verify("the broadcast", step, 0, &self.message);
+        verify("the broadcast", step, 0, &self.message.read()?);
 
         Ok(ring.barrier()?)
     }
-}
-
-fn zeros<T: Number>(count: usize) -> Vec<T> {
-    vec![T::of(0.0); count]
 }
 
 fn numbers<T: Number>(indices: Range<usize>, value: impl Fn(usize) -> f32) -> Vec<T> {

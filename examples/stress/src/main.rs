@@ -5,6 +5,7 @@
 
 mod exercise;
 mod faults;
+mod memory;
 mod pattern;
 
 use std::num::{NonZeroU32, NonZeroU64};
@@ -15,7 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use ringkeeper_worker::checkpoint::{Dtype, Snapshot, Tensor};
-use ringkeeper_worker::{Checkpoints, Ring, Worker};
+use ringkeeper_worker::{Checkpoints, Device, Ring, Worker};
 
 use exercise::Exercise;
 use faults::Faults;
@@ -26,6 +27,9 @@ const LAST_SAVE: Duration = Duration::from_secs(60);
 #[derive(Parser)]
 #[command(version)]
 struct Options {
+    /// Where the buffers live
+    #[arg(long, default_value = "cpu")]
+    device: memory::Choice,
     /// Exit with 0 after this step [default: never]
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
@@ -55,14 +59,23 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let worker = Worker::attach()?;
+    let mut worker = Worker::attach()?;
+    let device = options.device.open()?;
+    if let Some(device) = &device {
+        worker = worker.on_device(device)?;
+    }
     let mut faults = options.faults.as_deref().map(|folder| Faults::new(folder, worker.rank()));
-    worker.run(|ring| run_epoch(ring, options, faults.as_mut()))
+    worker.run(|ring| run_epoch(ring, options, device.as_ref(), faults.as_mut()))
 }
 
-fn run_epoch(ring: &mut Ring, options: &Options, mut faults: Option<&mut Faults>) -> Result<()> {
+fn run_epoch(
+    ring: &mut Ring,
+    options: &Options,
+    device: Option<&Device>,
+    mut faults: Option<&mut Faults>,
+) -> Result<()> {
     let elements = options.elements.get() as usize;
-    let mut exercise = Exercise::new(ring, elements);
+    let mut exercise = Exercise::new(ring, device, elements)?;
     let share = Tensor::new("sums", Dtype::F32, &[elements]).split(0, ring.rank(), ring.size());
     let own = share.offset()[0]..share.offset()[0] + share.byte_len() / size_of::<f32>();
 
@@ -75,7 +88,9 @@ fn run_epoch(ring: &mut Ring, options: &Options, mut faults: Option<&mut Faults>
         pattern::verify("the checkpoint", step, own.start, &sums);
     }
     ring.ready();
-    println!("epoch {} starts after step {step}, on {} ranks", ring.epoch(), ring.size());
+    let (epoch, transport) = (ring.epoch(), ring.transport());
+    let memory = if device.is_some() { "device" } else { "host" };
+    println!("epoch {epoch} starts after step {step}, in {memory} memory, over {transport}");
 
     while options.steps.is_none_or(|last| step < last) {
         step += 1;
@@ -85,8 +100,9 @@ fn run_epoch(ring: &mut Ring, options: &Options, mut faults: Option<&mut Faults>
         exercise.step(ring, step)?;
         ring.step(step);
         if step % options.save_every == 0 && checkpoints.all_idle(ring)? {
+            let sums = exercise.sums()?;
             let mut snapshot = Snapshot::new();
-            snapshot.tensor(share.clone(), bytemuck::cast_slice(&exercise.sums()[own.clone()]));
+            snapshot.tensor(share.clone(), bytemuck::cast_slice(&sums[own.clone()]));
             checkpoints.save(step, snapshot)?;
         }
         ring.abort_handle().sleep(options.pace)?;

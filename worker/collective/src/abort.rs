@@ -86,7 +86,7 @@ impl Deadline {
         Self { start: Instant::now(), allowed }
     }
 
-    fn left(self) -> Result<Duration, Error> {
+    pub fn left(self) -> Result<Duration, Error> {
         self.allowed.checked_sub(self.start.elapsed()).ok_or(Error::TimedOut(self.allowed))
     }
 }

@@ -7,8 +7,12 @@ use std::time::Duration;
 use ringkeeper_page::{Function, Signature, Tally};
 
 use crate::abort::Deadline;
+use crate::nccl::{Kernel, NcclRing};
 use crate::tcp::{self, Call, Tcp};
-use crate::{Abort, Buffer, BufferMut, Element, Error, Summable};
+use crate::{Abort, Buffer, BufferMut, Device, Element, Error, Nccl, NcclId, Summable};
+
+/// How long a rank that has finished waits for its last bytes to leave.
+const LINGER: Duration = Duration::from_secs(10);
 
 /// One rank's end of a ring. Every collective blocks until all ranks have entered it.
 ///
@@ -17,7 +21,9 @@ use crate::{Abort, Buffer, BufferMut, Element, Error, Summable};
 pub struct Communicator {
     rank: usize,
     size: usize,
-    transport: Tcp,
+    tcp: Tcp,
+    /// Takes the collectives whose buffers are all on its device. Gone after a failure.
+    nccl: Option<NcclRing>,
     abort: Abort,
     deadline: Duration,
     tally: Option<Tally>,
@@ -47,9 +53,21 @@ impl Communicator {
         Self::new(0, 1, Tcp::new(0, Vec::new()), abort)
     }
 
-    fn new(rank: usize, size: usize, transport: Tcp, abort: Abort) -> Self {
+    fn new(rank: usize, size: usize, tcp: Tcp, abort: Abort) -> Self {
         let deadline = Deadline::BACKSTOP;
-        Self { rank, size, transport, abort, deadline, tally: None, failure: None }
+        Self { rank, size, tcp, nccl: None, abort, deadline, tally: None, failure: None }
+    }
+
+    /// Leaves collectives on `device`'s memory to NCCL. All ranks call it, with the same `id`.
+    pub fn with_nccl(
+        self,
+        nccl: &'static Nccl,
+        device: &Device,
+        id: NcclId,
+    ) -> Result<Self, Error> {
+        let (place, deadline) = ([self.rank, self.size], Deadline::after(self.deadline));
+        let ring = NcclRing::form(nccl, device, id, place, &self.abort, deadline)?;
+        Ok(Self { nccl: Some(ring), ..self })
     }
 
     /// Publishes each collective on a counter page.
@@ -73,6 +91,11 @@ impl Communicator {
         self.size
     }
 
+    /// What carries device buffers: "nccl" or "tcp".
+    pub fn transport(&self) -> &'static str {
+        if self.nccl.is_some() { "nccl" } else { "tcp" }
+    }
+
     /// The switch that ends this communicator, and shows other threads whether it has ended.
     pub fn abort_handle(&self) -> &Abort {
         &self.abort
@@ -90,7 +113,10 @@ impl Communicator {
     ) -> Result<(), Error> {
         let data = data.into();
         let signature = signature::<T>(Function::AllReduce, data.count());
-        self.run(signature, |tcp, call| tcp.all_reduce(call, data.on_host()))
+        let kernel = data.address_on(self.device()).map(|data| Kernel::AllReduce { data });
+        self.route::<T>(signature, kernel, |tcp, call| {
+            data.on_host(|data| tcp.all_reduce(call, data))
+        })
     }
 
     /// Fills `whole` with every rank's `share`, in rank order.
@@ -102,7 +128,11 @@ impl Communicator {
         let (share, whole) = (share.into(), whole.into());
         let signature = signature::<T>(Function::AllGather, share.count());
         self.require_shares(signature, share.count(), whole.count())?;
-        self.run(signature, |tcp, call| tcp.all_gather(call, share.on_host(), whole.on_host()))
+        let addresses = share.address_on(self.device()).zip(whole.address_on(self.device()));
+        let kernel = addresses.map(|(share, whole)| Kernel::AllGather { share, whole });
+        self.route::<T>(signature, kernel, |tcp, call| {
+            whole.on_host(|whole| tcp.all_gather(call, &share.on_host()?, whole))
+        })
     }
 
     /// Sums `whole` over all ranks, and leaves this rank's part of the sum in `share`.
@@ -114,7 +144,17 @@ impl Communicator {
         let (whole, share) = (whole.into(), share.into());
         let signature = signature::<T>(Function::ReduceScatter, share.count());
         self.require_shares(signature, share.count(), whole.count())?;
-        self.run(signature, |tcp, call| tcp.reduce_scatter(call, whole.on_host(), share.on_host()))
+        let (from, to) = (whole.memory(), share.memory());
+        if from != to {
+            return Err(self.fail(Error::Usage(format!(
+                "cannot reduce from {from} memory into {to} memory; put both buffers in one"
+            ))));
+        }
+        let addresses = whole.address_on(self.device()).zip(share.address_on(self.device()));
+        let kernel = addresses.map(|(whole, share)| Kernel::ReduceScatter { whole, share });
+        self.route::<T>(signature, kernel, |tcp, call| {
+            share.on_host(|share| tcp.reduce_scatter(call, &whole.on_host()?, share))
+        })
     }
 
     /// Gives every rank the `data` of rank `root`. It must have the same length on all.
@@ -129,11 +169,27 @@ impl Communicator {
         }
         let data = data.into();
         let signature = signature::<T>(Function::Broadcast, data.count()).with_root(root as u32);
-        self.run(signature, |tcp, call| tcp.broadcast(call, data.on_host(), root))
+        let kernel = data.address_on(self.device()).map(|data| Kernel::Broadcast { data, root });
+        self.route::<T>(signature, kernel, |tcp, call| {
+            data.on_host(|data| tcp.broadcast(call, data, root))
+        })
     }
 
     pub fn barrier(&mut self) -> Result<(), Error> {
-        self.run(Signature::BARRIER, Tcp::barrier)
+        self.run(Signature::BARRIER, |tcp, _, call| tcp.barrier(call))
+    }
+
+    /// Ends a ring whose work is done, without cutting off a peer that is still receiving.
+    pub fn close(&mut self) {
+        if let Some(mut nccl) = self.nccl.take() {
+            // All of this rank's results are in, so a failure here loses it nothing.
+            let _ = nccl.flush(&self.abort, Deadline::after(LINGER));
+        }
+        self.abort.abort();
+    }
+
+    fn device(&self) -> Option<&Device> {
+        self.nccl.as_ref().map(NcclRing::device)
     }
 
     fn require_shares(&mut self, call: Signature, share: usize, whole: usize) -> Result<(), Error> {
@@ -146,17 +202,37 @@ impl Communicator {
         ))))
     }
 
+    /// Runs a collective as `kernel` if there is one, and otherwise `over_tcp`.
+    fn route<T: Element>(
+        &mut self,
+        signature: Signature,
+        kernel: Option<Kernel>,
+        over_tcp: impl FnOnce(&mut Tcp, Call) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let Some(kernel) = kernel else {
+            return self.run(signature, |tcp, _, call| over_tcp(tcp, call));
+        };
+        self.run(signature.over_nccl(), |tcp, nccl, call| {
+            let nccl = nccl.expect("only a ring with NCCL makes kernels");
+            // SAFETY: the caller holds the checked views, and an error aborts the kernel in `fail`.
+            unsafe { nccl.launch::<T>(kernel, signature.count() as usize) }?;
+            // NCCL answers a mismatch with a hang or wrong data, so ranks compare while it runs.
+            tcp.barrier(call)?;
+            nccl.finish(call.abort, call.deadline)
+        })
+    }
+
     fn run(
         &mut self,
         signature: Signature,
-        collective: impl FnOnce(&mut Tcp, Call) -> Result<(), Error>,
+        collective: impl FnOnce(&mut Tcp, Option<&mut NcclRing>, Call) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.check()?;
         if let Some(tally) = &mut self.tally {
             tally.enter(signature);
         }
         let call = Call { signature, abort: &self.abort, deadline: Deadline::after(self.deadline) };
-        collective(&mut self.transport, call).map_err(|error| self.fail(error))?;
+        collective(&mut self.tcp, self.nccl.as_mut(), call).map_err(|error| self.fail(error))?;
         if let Some(tally) = &mut self.tally {
             tally.finish(signature);
         }
@@ -167,6 +243,7 @@ impl Communicator {
     fn fail(&mut self, error: Error) -> Error {
         let first = self.check().err().unwrap_or(error);
         self.abort.abort();
+        self.nccl = None;
         self.failure.insert(first).clone()
     }
 }

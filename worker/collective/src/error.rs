@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::Signature;
+use crate::{DeviceError, Signature};
 
 /// Why a ring did not form or a collective did not finish. Its output buffer then holds garbage.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,6 +22,9 @@ pub enum Error {
     /// This machine refused something, such as one more socket.
     #[error("the ring's transport failed: {0}")]
     Transport(String),
+    /// The GPU failed, which only a new process can cure.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
     /// A bug in the caller, which a new ring would not cure.
     #[error("{0}")]
     Usage(String),

@@ -43,3 +43,6 @@ pub use layout::{create, create_at};
 pub use reader::{Counters, Reader, Snapshot};
 pub use signature::{DataType, Function, Signature};
 pub use writer::{Busy, Tally, Writer};
+
+/// The name of an NCCL communicator whose owner counts for it, and which the plugin therefore skips.
+pub const SELF_COUNTED: &std::ffi::CStr = c"ringkeeper";

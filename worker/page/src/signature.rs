@@ -47,6 +47,7 @@ const DATA_TYPE_NAMES: [&str; 5] = ["elements", "u8", "f16", "bf16", "f32"];
 pub struct Signature {
     function: u8,
     data_type: u8,
+    over_nccl: bool,
     root: u32,
     count: u64,
 }
@@ -56,7 +57,13 @@ impl Signature {
 
     /// As in NCCL, `count` is one rank's share for an all-gather or a reduce-scatter.
     pub const fn new(function: Function, data_type: DataType, count: u64) -> Self {
-        Self { function: function as u8, data_type: data_type as u8, root: 0, count }
+        Self {
+            function: function as u8,
+            data_type: data_type as u8,
+            over_nccl: false,
+            root: 0,
+            count,
+        }
     }
 
     #[must_use]
@@ -64,16 +71,28 @@ impl Signature {
         Self { root, ..self }
     }
 
-    /// The first word has the function in bits 0 to 7, the data type in 8 to 15 and the root in 32
-    /// to 63. The second is the count.
+    /// For a ring with two transports, whose ranks must also agree on which one a call takes.
+    #[must_use]
+    pub const fn over_nccl(self) -> Self {
+        Self { over_nccl: true, ..self }
+    }
+
+    pub const fn count(self) -> u64 {
+        self.count
+    }
+
+    /// The first word has the function in bits 0 to 7, the data type in 8 to 15, [`Self::over_nccl`]
+    /// in 16 and the root in 32 to 63. The second is the count.
     pub const fn to_words(self) -> [u64; 2] {
-        [self.function as u64 | (self.data_type as u64) << 8 | (self.root as u64) << 32, self.count]
+        let kind = self.function as u64 | (self.data_type as u64) << 8;
+        [kind | (self.over_nccl as u64) << 16 | (self.root as u64) << 32, self.count]
     }
 
     pub const fn from_words([kind, count]: [u64; 2]) -> Self {
         Self {
             function: kind as u8,
             data_type: (kind >> 8) as u8,
+            over_nccl: kind >> 16 & 1 == 1,
             root: (kind >> 32) as u32,
             count,
         }
@@ -102,6 +121,9 @@ impl fmt::Display for Signature {
             write!(f, " from rank {}", self.root)?;
         } else if is(Function::Reduce) {
             write!(f, " to rank {}", self.root)?;
+        }
+        if self.over_nccl {
+            f.write_str(" over NCCL")?;
         }
         Ok(())
     }

@@ -108,7 +108,7 @@ fn a_rank_that_scribbles_or_truncates_cannot_harm_the_reader() {
     assert!(file.set_len(0).is_err());
     file.write_all_at(&[0xff; 32 * 1024], 0).unwrap();
     assert_eq!(reader.snapshot().counters, []);
-    assert_eq!(Signature::from_words([u64::MAX, 3]).to_string(), "collective of 3 elements");
+    assert_eq!(Signature::from_words([0xffff, 3]).to_string(), "collective of 3 elements");
 }
 
 #[test]
