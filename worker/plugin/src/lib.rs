@@ -1,1 +1,92 @@
-//! The NCCL plugin that writes the counter page for programs that know nothing of us.
+//! The NCCL profiler plugin: it counts the collectives of a program that knows nothing of us.
+//!
+//! A collective is entered when its kernel starts on the GPU, and finished when the kernel has
+//! ended on every channel. Being enqueued counts for nothing, so a rank whose GPU never reaches the
+//! collective is the one that lags.
+//!
+//! The plugin is a guest. It reports success whatever happens, and after a communicator's first
+//! collective it never allocates, waits or makes a system call. The handles that it gives NCCL are
+//! numbers and not pointers, so a late or repeated event cannot touch freed memory.
+
+mod abi;
+mod handle;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+use handle::{Handle, Kind};
+use ringkeeper_page::{SELF_COUNTED, Signature, Writer};
+use watch::Watch;
+
+/// One for each slot of the page. They are made when first needed, and then reused.
+static WATCHES: [OnceLock<Watch>; 96] = [const { OnceLock::new() }; _];
+
+/// Absent with no supervisor.
+static PAGE: OnceLock<Option<Writer>> = OnceLock::new();
+
+/// What NCCL has just begun.
+enum Event {
+    /// The collectives that follow share one kernel.
+    Launch,
+    /// `channels` is 0 if NCCL does not say.
+    Enqueued { communicator: Option<u64>, signature: Signature, channels: u8 },
+    /// A collective's kernel runs on one more channel.
+    Channel { collective: Handle },
+}
+
+fn page() -> Option<&'static Writer> {
+    PAGE.get_or_init(|| Writer::open(std::env::var_os("RINGKEEPER_PAGE")?.as_ref()).ok()).as_ref()
+}
+
+/// Starts to watch a communicator. Before NCCL 2.27, its id comes only with its first collective.
+fn open(communicator: Option<u64>, name: Option<&CStr>) -> Option<Handle> {
+    let page = page().filter(|_| name != Some(SELF_COUNTED))?;
+    let (index, watch) = (WATCHES.iter().enumerate())
+        .map(|(index, watch)| (index, watch.get_or_init(Watch::new)))
+        .find(|(_, watch)| watch.claim())?;
+    if let Some(communicator) = communicator {
+        watch.count_on(page, communicator);
+    }
+    Some(Handle::new(Kind::Communicator, index))
+}
+
+fn start(context: Handle, event: Event) -> Option<Handle> {
+    let watch = watch_of(context)?;
+    match event {
+        Event::Launch => {
+            watch.launched();
+            // NCCL's own counts include the replays of a CUDA graph only if this is not null.
+            Some(context)
+        }
+        Event::Enqueued { communicator, signature, channels } => {
+            if let Some(communicator) = communicator {
+                watch.count_on(page()?, communicator);
+            }
+            Some(context.with(Kind::Collective, watch.enqueued(signature, channels)))
+        }
+        Event::Channel { collective } => {
+            let number = collective.number_of(Kind::Collective)?;
+            watch_of(collective)?.channel_started(number);
+            Some(collective.with(Kind::Channel, number))
+        }
+    }
+}
+
+fn stop(event: Handle) {
+    if let Some((watch, number)) = watch_of(event).zip(event.number_of(Kind::Channel)) {
+        watch.channel_stopped(number);
+    }
+}
+
+fn close(context: Handle) {
+    if let Some(watch) = watch_of(context) {
+        watch.release();
+    }
+}
+
+fn watch_of(handle: Handle) -> Option<&'static Watch> {
+    WATCHES.get(handle.watch()?)?.get()
+}
