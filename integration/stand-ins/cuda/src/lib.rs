@@ -1,0 +1,169 @@
+//! A stand-in for `libcuda.so.1`, for tests: its GPUs are host memory, and its streams are threads.
+//!
+//! A misuse that a GPU might forgive panics, which ends the process. `CUDA_VISIBLE_DEVICES`, if it
+//! is empty, hides the GPUs.
+
+#![allow(
+    non_snake_case,
+    clippy::missing_safety_doc,
+    reason = "the names and contracts are cuda.h's"
+)]
+
+mod memory;
+mod stream;
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::slice;
+
+use stream::Stream;
+
+type Status = c_int;
+const SUCCESS: Status = 0;
+const INVALID_VALUE: Status = 1;
+const NO_DEVICE: Status = 100;
+const INVALID_CONTEXT: Status = 201;
+const NOT_READY: Status = 600;
+
+const GPUS: c_int = 8;
+
+thread_local! {
+    static CONTEXT: Cell<usize> = const { Cell::new(0) };
+}
+
+fn answer<T>(place: &mut T, value: T) -> Status {
+    *place = value;
+    SUCCESS
+}
+
+fn in_context(call: impl FnOnce()) -> Status {
+    if CONTEXT.get() == 0 {
+        return INVALID_CONTEXT;
+    }
+    call();
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuInit(_flags: c_uint) -> Status {
+    let are_hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty());
+    if are_hidden { NO_DEVICE } else { SUCCESS }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuGetErrorName(status: Status, name: &mut *const c_char) -> Status {
+    match status {
+        INVALID_VALUE => answer(name, c"CUDA_ERROR_INVALID_VALUE".as_ptr()),
+        INVALID_CONTEXT => answer(name, c"CUDA_ERROR_INVALID_CONTEXT".as_ptr()),
+        _ => INVALID_VALUE,
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuGetErrorString(status: Status, text: &mut *const c_char) -> Status {
+    cuGetErrorName(status, text)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceGetCount(count: &mut c_int) -> Status {
+    answer(count, GPUS)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceGet(device: &mut c_int, ordinal: c_int) -> Status {
+    answer(device, ordinal)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int) -> Status {
+    answer(context, device as usize + 1)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxSetCurrent(context: usize) -> Status {
+    CONTEXT.set(context);
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxGetCurrent(context: &mut usize) -> Status {
+    answer(context, CONTEXT.get())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreate(stream: &mut *mut Stream, _flags: c_uint) -> Status {
+    in_context(|| *stream = Box::into_raw(Box::new(Stream::new())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamDestroy_v2(_stream: Box<Stream>) -> Status {
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamQuery(stream: &Stream) -> Status {
+    if stream.is_idle() { SUCCESS } else { NOT_READY }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamSynchronize(stream: &Stream) -> Status {
+    in_context(|| stream.synchronize())
+}
+
+/// How the stand-in NCCL puts its kernels on a stream.
+#[unsafe(no_mangle)]
+extern "C" fn cuLaunchHostFunc(stream: &Stream, run: extern "C" fn(usize), data: usize) -> Status {
+    stream.enqueue(move || run(data));
+    SUCCESS
+}
+
+/// How those kernels reach device memory. The real driver has no such function.
+#[unsafe(no_mangle)]
+pub extern "C" fn standInHostPointer(address: u64, bytes: usize) -> *mut u8 {
+    memory::with(address, bytes, <[u8]>::as_mut_ptr)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> Status {
+    if bytes == 0 { INVALID_VALUE } else { in_context(|| *address = memory::allocate(bytes)) }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemFree_v2(address: u64) -> Status {
+    in_context(|| memory::free(address))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8Async(address: u64, byte: u8, bytes: usize, stream: &Stream) -> Status {
+    in_context(|| stream.enqueue(move || memory::with(address, bytes, |all| all.fill(byte))))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
+    to: u64,
+    from: *const c_void,
+    bytes: usize,
+    stream: &Stream,
+) -> Status {
+    // SAFETY: the caller's buffer has that many bytes.
+    let staged = unsafe { slice::from_raw_parts(from.cast::<u8>(), bytes) }.to_vec();
+    in_context(|| {
+        stream.enqueue(move || memory::with(to, bytes, |all| all.copy_from_slice(&staged)))
+    })
+}
+
+/// Into pageable memory, the real one blocks too.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
+    to: *mut c_void,
+    from: u64,
+    bytes: usize,
+    stream: &Stream,
+) -> Status {
+    // SAFETY: the caller's buffer has that many bytes.
+    let to = unsafe { slice::from_raw_parts_mut(to.cast::<u8>(), bytes) };
+    in_context(|| {
+        stream.synchronize();
+        memory::with(from, bytes, |all| to.copy_from_slice(all));
+    })
+}
