@@ -1,5 +1,6 @@
 //! What is known of NCCL, GPUs and networks.
 
+pub mod explain;
 pub mod gpu;
 pub mod host;
 pub mod ras;

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::{TextReader, json};
 
+const MOST_SUSPECTS: usize = 1024;
 const MOST_SUMMARY_LINES: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -69,13 +70,13 @@ impl Report {
         reader.finish()
     }
 
-    /// `members` must come with the largest communicator first.
     pub(super) fn new(
         nccl_version: Option<String>,
         members: Vec<Member>,
         mut candidates: Vec<Suspect>,
     ) -> Self {
         candidates.sort_by(|a, b| a.trouble.cmp(&b.trouble));
+        candidates.truncate(MOST_SUSPECTS);
         let mut suspects: Vec<Suspect> = Vec::new();
         for mut suspect in candidates {
             // One process may drive several GPUs, so a rank that fits is kept.

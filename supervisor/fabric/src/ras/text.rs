@@ -73,7 +73,7 @@ impl TextReader {
             };
             self.note(number, member(&found), heading);
         } else if let Some(found) =
-            pattern!(r"^[^A-Z]*Process (?<pid>[0-9]+) on node (?<host>\S+) managing").captures(line)
+            pattern!(r"Process (?<pid>[0-9]+) on node (?<host>\S+) managing").captures(line)
         {
             self.note(number, member(&found), self.heading.clone());
         }

@@ -1,0 +1,234 @@
+//! What the rules have seen so far.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::line::{Line, leading};
+use super::ras_reports::RasReports;
+use super::roster::{GUESSED, HostId, Roster, Who};
+use super::worlds::Worlds;
+use super::{Cause, Quote};
+
+/// For each clue, the number of processes that are remembered to have shown it.
+const MOST_WITNESSES: usize = 1024;
+const LONGEST_QUOTE: usize = 320;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Clue {
+    Of(Cause, Weight),
+    Death(Death),
+    /// Its writer was let down by a peer or by the network.
+    Victim,
+    /// About the process that hung up on the writer.
+    HungUp,
+    /// Something has gone wrong for good, whatever it was.
+    Failure,
+    Claim(Topic),
+    Fact(Fact),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Weight {
+    Sure,
+    /// A fault, unless the job went on afterwards.
+    Survivable,
+    /// As that, but any other fault would also bring it about.
+    Ambiguous,
+    /// Only worth showing once other lines have shown the cause.
+    Supporting,
+}
+
+/// From the most telling to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Death {
+    /// By a signal that no launcher sends first.
+    Crashed,
+    /// By an exception that has nothing to do with its peers.
+    Raised,
+    /// Such an exception, which may have been caught.
+    Logged,
+    /// As the launcher saw it. The first to exit is often a victim.
+    Reported,
+}
+
+/// Something on which ranks should agree. The value is the sighting's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Topic {
+    NcclVersion,
+    /// An engine may load a second NCCL beside PyTorch's.
+    EngineNcclVersion,
+    Network,
+    Fingerprint,
+    /// The number of the collective that timed out, and then what it was.
+    TimedOut,
+    /// How many collectives were enqueued, and then how many completed.
+    Work,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fact {
+    /// The job got beyond its start.
+    Computes,
+    WantsRdma,
+    FindsNoRdma,
+    SpansNodes,
+    HasOneNode,
+    BindsLocally,
+    CannotConnect,
+    UsesPeerToPeer,
+    AvoidsPeerToPeer,
+    RedirectsPeerToPeer,
+    CmaTotal,
+    CmaFree,
+    /// The value is the GPU's PCI address.
+    FatalXid,
+    OtherXid,
+    NamedAsLate,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    pub part: u32,
+    pub line: u64,
+}
+
+/// One process showing one clue, once or many times.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub who: Who,
+    pub first: Position,
+    pub last: Position,
+    /// Of the line that gave `value`.
+    pub text: String,
+    pub value: String,
+    pub is_error: bool,
+}
+
+pub struct Part {
+    file: String,
+    likely_rank: Option<u32>,
+    /// Where the user's prompt says that commands ran.
+    pub prompt_host: Option<HostId>,
+    /// The last line that shows the job getting on.
+    pub progress: u64,
+}
+
+#[derive(Default)]
+pub struct Evidence {
+    pub parts: Vec<Part>,
+    pub roster: Roster,
+    pub ras: RasReports,
+    pub worlds: Worlds,
+    /// From torchrun's summary, which gives a host, a rank and an exit code on separate lines.
+    pub summarised: Who,
+    sightings: BTreeMap<Clue, HashMap<Who, Sighting>>,
+}
+
+impl Evidence {
+    pub fn begin_file(&mut self, name: &str) {
+        self.ras.end_report();
+        self.begin_part(name.into(), name);
+    }
+
+    pub fn begin_section(&mut self, name: &str) {
+        if self.parts.len() < 1 << 16 {
+            let file = self.part().file.clone();
+            self.begin_part(file, name);
+        }
+    }
+
+    fn begin_part(&mut self, file: String, name: &str) {
+        let base = name.rsplit('/').next().unwrap_or(name);
+        let rank = base.rsplit_once("rank").map(|it| it.1.trim_start_matches(['-', '_', '.']));
+        let likely_rank = rank.and_then(leading);
+        self.parts.push(Part { file, likely_rank, prompt_host: None, progress: 0 });
+        if let Some(rank) = likely_rank {
+            self.roster.learn(
+                Who { part: self.parts.len() as u32 - 1, ..Who::default() },
+                rank,
+                GUESSED,
+            );
+        }
+    }
+
+    pub fn part(&mut self) -> &mut Part {
+        self.parts.last_mut().expect("a file has been begun")
+    }
+
+    pub fn position(&self, line: &Line) -> Position {
+        Position { part: self.parts.len() as u32 - 1, line: line.number }
+    }
+
+    pub fn writer(&mut self, line: &Line) -> Who {
+        let prefix = line.prefix();
+        Who {
+            part: self.position(line).part,
+            host: prefix.host.and_then(|it| self.roster.host(it)),
+            pid: prefix.pid,
+            rank: prefix.rank,
+            likely_rank: prefix.likely_rank.or(self.part().likely_rank),
+        }
+    }
+
+    /// Notes a clue about the line's writer.
+    pub fn see(&mut self, clue: Clue, line: &Line) {
+        self.see_value(clue, line, "");
+    }
+
+    pub fn see_value(&mut self, clue: Clue, line: &Line, value: &str) {
+        let who = self.writer(line);
+        if let Some(rank) = who.rank {
+            self.roster.learn(who, rank, GUESSED);
+        }
+        self.see_about(clue, who, line, value);
+    }
+
+    /// A later value replaces an earlier one, as a later run does.
+    pub fn see_about(&mut self, clue: Clue, who: Who, line: &Line, value: &str) {
+        let (at, value) = (self.position(line), &value[..value.floor_char_boundary(LONGEST_QUOTE)]);
+        let witnesses = self.sightings.entry(clue).or_default();
+        let has_room = witnesses.len() < MOST_WITNESSES;
+        let may_be_survived = matches!(clue, Clue::Of(_, Weight::Survivable | Weight::Ambiguous));
+        match witnesses.get_mut(&who) {
+            Some(known)
+                if known.value == value
+                    && (!may_be_survived || known.is_error || !line.is_error()) =>
+            {
+                known.last = at
+            }
+            None if !has_room => {}
+            _ => drop(witnesses.insert(who, Sighting::new(who, at, line, value))),
+        }
+    }
+
+    /// In the order of the logs.
+    pub fn sightings(&self, clue: Clue) -> Vec<&Sighting> {
+        let mut all: Vec<_> =
+            self.sightings.get(&clue).into_iter().flat_map(HashMap::values).collect();
+        all.sort_by_key(|it| (it.first, it.who));
+        all
+    }
+
+    pub fn clues(&self) -> impl Iterator<Item = Clue> {
+        self.sightings.keys().copied()
+    }
+
+    pub fn has(&self, fact: Fact) -> bool {
+        self.sightings.contains_key(&Clue::Fact(fact))
+    }
+
+    pub fn quote(&self, sighting: &Sighting) -> Quote {
+        let file = self.parts[sighting.first.part as usize].file.clone();
+        Quote { file, line: sighting.first.line, text: sighting.text.clone() }
+    }
+}
+
+impl Sighting {
+    pub fn new(who: Who, at: Position, line: &Line, value: &str) -> Self {
+        // A long line is quoted from shortly before its phrase.
+        let slack = line.text.len().saturating_sub(LONGEST_QUOTE);
+        let start = line.before.len().saturating_sub(LONGEST_QUOTE / 2).min(slack);
+        let text = &line.text[line.text.ceil_char_boundary(start)..];
+        let text = text[..text.floor_char_boundary(LONGEST_QUOTE)].trim().into();
+        Self { who, first: at, last: at, text, value: value.into(), is_error: line.is_error() }
+    }
+}

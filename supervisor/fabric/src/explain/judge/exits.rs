@@ -1,0 +1,61 @@
+//! Who died first. The loudest are usually its victims.
+
+use super::{Case, Depth, Judge};
+use crate::explain::Cause;
+use crate::explain::evidence::{Clue, Death, Sighting};
+
+impl Judge {
+    pub(super) fn first_death(&self) -> Option<Case> {
+        let victims = self.victims();
+        [Death::Crashed, Death::Raised, Death::Logged].into_iter().find_map(|kind| {
+            let mut deaths = self.0.sightings(Clue::Death(kind));
+            deaths.retain(|death| {
+                let was_caught =
+                    kind == Death::Logged && (!self.has_failed() || self.was_survived(death));
+                !was_caught && !self.had_suffered(death, &victims)
+            });
+            // A node may lose several ranks at a blow, but an exception has one first thrower.
+            let ranks = deaths.iter().filter_map(|it| self.rank(it.who));
+            let ranks: Vec<_> =
+                ranks.take(if kind == Death::Crashed { usize::MAX } else { 1 }).collect();
+            let mut case = self.case(Cause::RankExited, deaths)?.blaming(ranks);
+            if case.ranks.is_empty() {
+                case.ranks = self.unexplained_failure().map(|it| it.ranks).unwrap_or_default();
+            }
+            Some(case.at(Depth::Death))
+        })
+    }
+
+    /// The job failed, and all that is known is what launchers and peers saw.
+    pub(super) fn unexplained_failure(&self) -> Option<Case> {
+        let victims = self.victims();
+        let mut failures = self.0.sightings(Clue::Failure);
+        failures.retain(|it| !self.was_survived(it));
+        let first = *failures.first()?;
+        let suspects =
+            [Clue::Death(Death::Reported), Clue::HungUp].map(|it| self.0.sightings(it)).concat();
+        let culprit = suspects.into_iter().find_map(|it| {
+            let rank = self.rank(it.who)?;
+            victims.iter().all(|victim| victim.1 != Some(rank)).then_some((it, rank))
+        });
+        let case = self.case(Cause::RankExited, [culprit.map_or(first, |it| it.0)])?;
+        Some(case.blaming(culprit.map(|it| it.1)).at(Depth::Ending))
+    }
+
+    fn victims(&self) -> Vec<(&Sighting, Option<u32>)> {
+        self.0.sightings(Clue::Victim).into_iter().map(|it| (it, self.rank(it.who))).collect()
+    }
+
+    /// Whether the process had complained of a peer before it died.
+    fn had_suffered(&self, death: &Sighting, victims: &[(&Sighting, Option<u32>)]) -> bool {
+        let (who, rank) = (death.who, self.rank(death.who));
+        let earlier =
+            victims.iter().filter(|(it, _)| it.who.part == who.part && it.first < death.first);
+        earlier.filter(|(it, _)| !self.was_survived(it)).any(|(victim, its_rank)| {
+            match (rank, its_rank) {
+                (Some(rank), Some(other)) => rank == *other,
+                _ => who.is_anonymous() || (who.pid.is_some() && who.pid == victim.who.pid),
+            }
+        })
+    }
+}

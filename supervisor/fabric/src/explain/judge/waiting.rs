@@ -1,0 +1,62 @@
+//! Whom the ranks that timed out were waiting for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Case, Depth, Judge};
+use crate::explain::Cause;
+use crate::explain::evidence::{Fact, Sighting, Topic};
+
+type Ranks = BTreeSet<u32>;
+
+impl Judge {
+    pub(super) fn stuck_rank(&self) -> Option<Case> {
+        let (timeouts, work) = (self.claims(Topic::TimedOut), self.claims(Topic::Work));
+        let named = self.facts(Fact::NamedAsLate);
+        (!timeouts.is_empty() || !named.is_empty()).then_some(())?;
+
+        let waiting = self.ranks(timeouts.iter().copied());
+        let (enqueued, completed) = (self.counts(&work, 0), self.counts(&work, 1));
+        let idle = enqueued
+            .iter()
+            .filter(|(rank, count)| completed.get(rank) == Some(count) && !waiting.contains(rank));
+        // From the most direct evidence to the least.
+        let accounts = [
+            self.ranks(named.iter().copied()),
+            idle.map(|(&rank, _)| rank).collect(),
+            lowest(&self.counts(&timeouts, 0)),
+            self.silent(&waiting),
+            lowest(&enqueued),
+        ];
+        let culprits = accounts.into_iter().find(|it| !it.is_empty()).unwrap_or_default();
+        let own = work
+            .into_iter()
+            .filter(|it| self.rank(it.who).is_some_and(|rank| culprits.contains(&rank)));
+        let case = self.case(Cause::RankStuck, named.into_iter().chain(own).chain(timeouts))?;
+        Some(case.blaming(culprits).at(Depth::Waiting))
+    }
+
+    /// By rank, one of the numbers in each claim.
+    fn counts(&self, claims: &[&Sighting], field: usize) -> BTreeMap<u32, i64> {
+        let count = |it: &Sighting| {
+            Some((self.rank(it.who)?, it.value.split(' ').nth(field)?.parse().ok()?))
+        };
+        claims.iter().filter_map(|it| count(it)).collect()
+    }
+
+    /// The ranks that report no timeout, if they are few. Many are just not in these logs.
+    fn silent(&self, waiting: &Ranks) -> Ranks {
+        let Some(&highest) = waiting.last() else { return Ranks::new() };
+        let world = 0..self.0.roster.world_size.max(highest.saturating_add(1));
+        let absent = world.filter(|it| !waiting.contains(it)).take(waiting.len() + 1).collect();
+        let quiet = &self.0.roster.ranks() - waiting;
+        let are_few = |it: &Ranks| it.len() == 1 || (1..waiting.len()).contains(&it.len());
+        [quiet, absent].into_iter().find(are_few).unwrap_or_default()
+    }
+}
+
+/// Those with the lowest count, unless they are most.
+fn lowest(counts: &BTreeMap<u32, i64>) -> Ranks {
+    let least = counts.values().min();
+    let last: Ranks = counts.iter().filter(|it| Some(it.1) == least).map(|it| *it.0).collect();
+    if last.len() * 2 <= counts.len() { last } else { Ranks::new() }
+}

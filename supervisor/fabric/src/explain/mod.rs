@@ -1,0 +1,63 @@
+//! Finds the root cause of a failure in the logs of NCCL, PyTorch, engines, launchers and Linux.
+//!
+//! `input` makes any file plain text, and `scan` finds in it the phrases that `rules` list. Each
+//! rule adds to the `evidence`, which is bounded however long the log. Only at the end does `judge`
+//! weigh it, since a cause may be printed long after its consequences, or in another file.
+
+mod evidence;
+mod finding;
+mod input;
+mod judge;
+mod line;
+mod ras_reports;
+mod roster;
+mod rules;
+mod scan;
+#[cfg(test)]
+mod tests;
+mod worlds;
+
+use std::io::{self, Read};
+
+pub use finding::{Cause, Finding, Quote, Severity};
+
+use self::evidence::Evidence;
+
+/// Reads the logs of one job.
+#[derive(Default)]
+pub struct Explainer(Evidence);
+
+/// A log that could not be read to its end.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+pub struct Unread {
+    /// These were read, and count as evidence.
+    pub lines: u64,
+    pub error: io::Error,
+}
+
+impl Explainer {
+    /// Returns the number of lines.
+    pub fn read(&mut self, name: &str, log: impl Read) -> Result<u64, Unread> {
+        self.0.begin_file(name);
+        scan::scan(input::decode(log).map_err(|error| Unread { lines: 0, error })?, &mut self.0)
+    }
+
+    /// The root cause first. Finding nothing does not mean that the job is healthy.
+    pub fn finish(self) -> Vec<Finding> {
+        judge::judge(self.0)
+    }
+}
+
+/// The causes that a rank's last lines show. That it exited or waited, its node knows better.
+pub fn annotate<'a>(lines: impl IntoIterator<Item = &'a str>) -> Vec<Finding> {
+    let mut explainer = Explainer::default();
+    let text = lines.into_iter().collect::<Vec<_>>().join("\n");
+    // Only text that looks like a broken archive fails to be read, and that shows nothing.
+    let _ = explainer.read("", text.as_bytes());
+    let mut findings = explainer.finish();
+    findings.retain(|it| {
+        it.severity != Severity::Note && !matches!(it.cause, Cause::RankExited | Cause::RankStuck)
+    });
+    findings
+}

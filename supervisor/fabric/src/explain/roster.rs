@@ -1,0 +1,171 @@
+//! Works out which rank wrote a line, from whatever other lines said of its process or host.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+const MOST_HOSTS: usize = 1 << 14;
+const MOST_PROCESSES: usize = 1 << 14;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HostId(u32);
+
+/// As much as one line tells of a process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Who {
+    pub pid: Option<u32>,
+    pub host: Option<HostId>,
+    /// The file, or the part of one that `tail` has headed with a name.
+    pub part: u32,
+    pub rank: Option<u32>,
+    pub likely_rank: Option<u32>,
+}
+
+/// How far a rank is believed: by the size of the group that it counts in.
+pub const GUESSED: u32 = 0;
+pub const OF_THE_JOB: u32 = u32::MAX;
+
+#[derive(Default)]
+pub struct Roster {
+    ids: HashMap<String, HostId>,
+    names: Vec<String>,
+    /// From an address to the host that has it.
+    aliases: HashMap<HostId, HostId>,
+    /// The rank is absent for a process that is several.
+    processes: BTreeMap<Who, (Option<u32>, u32)>,
+    /// The PCI address of each process's GPU.
+    gpus: BTreeMap<(u64, Who), u32>,
+    pub world_size: u32,
+}
+
+impl Who {
+    pub fn rank(rank: u32) -> Self {
+        Self { rank: Some(rank), ..Self::default() }
+    }
+
+    pub fn is_anonymous(self) -> bool {
+        self == Self { part: self.part, ..Self::default() }
+    }
+
+    /// For a line that is about a process, and not by it.
+    pub fn process(self, pid: Option<u32>) -> Self {
+        Self { pid, rank: None, likely_rank: None, ..self }
+    }
+}
+
+impl Roster {
+    pub fn host(&mut self, name: &str) -> Option<HostId> {
+        // NCCL cuts a name at its first dot.
+        let name = if is_address(name) { name } else { name.split('.').next()? };
+        if let Some(&id) = self.ids.get(name) {
+            return Some(id);
+        } else if name.is_empty() || name.len() > 64 || self.names.len() == MOST_HOSTS {
+            return None;
+        }
+        let id = HostId(self.names.len() as u32);
+        self.ids.insert(name.into(), id);
+        self.names.push(name.into());
+        Some(id)
+    }
+
+    pub fn name(&self, host: HostId) -> &str {
+        &self.names[host.0 as usize]
+    }
+
+    pub fn alias(&mut self, address: &str, host: Option<HostId>) {
+        if let Some((address, host)) = self.host(address).zip(host) {
+            self.aliases.insert(address, host);
+        }
+    }
+
+    pub fn learn(&mut self, who: Who, rank: u32, among: u32) {
+        let key = who.process(who.pid);
+        let (rank, among) = who.rank.map_or((rank, among), |rank| (rank, OF_THE_JOB));
+        // Lines that name no process may be of many, so each rank gets an entry.
+        let key = Who { rank: who.pid.is_none().then_some(rank), ..key };
+        if self.processes.len() < MOST_PROCESSES {
+            let known = self.processes.entry(key).or_insert((Some(rank), among));
+            if among > known.1 {
+                *known = (Some(rank), among);
+            } else if among == known.1 && known.0 != Some(rank) {
+                known.0 = None;
+            }
+        }
+    }
+
+    pub fn learn_gpu(&mut self, who: Who, bus: u64, rank: u32) {
+        if self.gpus.len() < MOST_PROCESSES {
+            self.gpus.entry((bus, who)).or_insert(rank);
+        }
+    }
+
+    /// `None` rather than a guess between several.
+    pub fn rank_of(&self, who: Who) -> Option<u32> {
+        who.rank.or_else(|| self.by_pid(who)).or(who.likely_rank).or_else(|| {
+            // A process that is known by another pid is another process.
+            let could_be = |it: &Who| it.pid.is_none() || who.pid.is_none();
+            let near = |it: &Who| match self.same_host(it.host, who.host) {
+                Some(is_same) => is_same,
+                None => it.part == who.part && (who.host.is_none() || self.hosts() < 2),
+            };
+            let neighbours = self.processes.iter().filter(|(it, _)| near(it));
+            let is_whole_job = who.host.is_none() && self.parts() < 2 && self.world_size != 1;
+            only(neighbours.map(|(it, known)| known.0.filter(|_| could_be(it) && !is_whole_job)))?
+        })
+    }
+
+    pub fn rank_on_gpu(&self, who: Who, bus: u64) -> Option<u32> {
+        let users = self
+            .gpus
+            .iter()
+            .filter(|((at, it), _)| *at == bus && self.same_host(it.host, who.host) != Some(false));
+        only(users.map(|((_, it), &rank)| self.rank_of(*it).unwrap_or(rank)))
+    }
+
+    /// Every rank that the logs have a line from.
+    pub fn ranks(&self) -> BTreeSet<u32> {
+        self.processes.values().filter_map(|it| it.0).collect()
+    }
+
+    /// How many hosts are known to have ranks.
+    pub fn hosts(&self) -> usize {
+        let hosts = self.processes.keys().filter_map(|it| it.host).map(|it| self.canonical(it));
+        hosts.collect::<BTreeSet<_>>().len()
+    }
+
+    fn parts(&self) -> usize {
+        self.processes.keys().map(|it| it.part).collect::<BTreeSet<_>>().len()
+    }
+
+    fn by_pid(&self, who: Who) -> Option<u32> {
+        let first = Who { pid: Some(who.pid?), ..Who::default() };
+        let namesakes = self.processes.range(first..).take_while(|(it, _)| it.pid == who.pid);
+        // Containers on different hosts often have the same pids, so the closest match counts.
+        let scored: Vec<_> = namesakes
+            .filter(|(it, _)| self.same_host(it.host, who.host) != Some(false))
+            .map(|(it, known)| ((it.part == who.part, it.host == who.host, known.1), known.0))
+            .collect();
+        let best = scored.iter().map(|it| it.0).max()?;
+        let surest = scored.iter().filter(|it| it.0.0 == best.0 && it.0.2 > best.2);
+        only(surest.map(|it| it.1))
+            .or(only(scored.iter().filter(|it| it.0 == best).map(|it| it.1)))?
+    }
+
+    /// `None` if either is unknown, or one is a name and the other an address.
+    fn same_host(&self, a: Option<HostId>, b: Option<HostId>) -> Option<bool> {
+        let (a, b) = (self.canonical(a?), self.canonical(b?));
+        (is_address(self.name(a)) == is_address(self.name(b))).then_some(a == b)
+    }
+
+    fn canonical(&self, host: HostId) -> HostId {
+        self.aliases.get(&host).copied().unwrap_or(host)
+    }
+}
+
+fn is_address(name: &str) -> bool {
+    name.bytes().all(|it| it.is_ascii_digit() || it == b'.')
+}
+
+/// The value that all have, if there are any.
+fn only<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
+    let first = values.next()?;
+    values.all(|it| it == first).then_some(first)
+}

@@ -1,0 +1,158 @@
+//! Ranks that disagree, or wait for each other.
+
+use super::{Rule, read, shows};
+use crate::explain::Cause::*;
+use crate::explain::evidence::Weight::*;
+use crate::explain::evidence::{Clue, Death, Evidence, Fact, Topic};
+use crate::explain::line::{Line, leading, trailing, word};
+use crate::explain::roster::Who;
+use crate::ras::Event;
+
+pub const RULES: &[Rule] = &[
+    read(version, &["NCCL version ", "is using nccl=="]),
+    read(versions_compared, &["Mismatched NCCL version detected"]),
+    shows(NcclVersionMismatch, Ambiguous, &["is neither AF_INET", "Message truncated : received"]),
+    read(fingerprint, &[" is running collective: ", " is running inconsistent collective: "]),
+    shows(
+        CollectiveMismatch,
+        Sure,
+        &[
+            "Detected mismatch between collectives",
+            "collective mismatch error",
+            "message truncated : receiving",
+            "DDP expects same model across all ranks",
+            "appears not to match sizes of the same param",
+            "op.preamble.length <= op.nbytes",
+        ],
+    ),
+    read(watchdog, &["collective operation timeout: "]),
+    read(work, &["ast enqueued work: ", "ast enqueued NCCL work: "]),
+    read(late_ranks, &["but didn't join collective", " failed to pass monitoredBarrier"]),
+    read(gloo_timeout, &["ms for recv operation to complete", "ms for send operation to complete"]),
+    shows(
+        RankStuck,
+        Ambiguous,
+        &[
+            "TimeoutError: RPC call to",
+            "Watchdog timeout (",
+            "watchdog timeout (",
+            "watchdog got stuck",
+        ],
+    ),
+    read(
+        ras_text,
+        &[
+            "Communicators...",
+            "considered dead (unreachable",
+            "Missing communicator data",
+            ") INCOMPLETE",
+            ") MISMATCH",
+            " ranks have ",
+            " ranks reported ",
+            "The missing rank",
+            " managed by process ",
+            "process information not found",
+            " managing GPU",
+        ],
+    ),
+    read(ras_json, &["\"communicators\":"]),
+    read(ras_death, &["PEER_DEAD"]),
+];
+
+fn version(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    if line.after.starts_with("mismatch") {
+        evidence.see(Clue::Of(NcclVersionMismatch, Ambiguous), line);
+    }
+    let version = word(line.after);
+    (version.starts_with("2.") && !line.after.contains("compiled with")).then_some(())?;
+    let topic =
+        if line.phrase.ends_with('=') { Topic::EngineNcclVersion } else { Topic::NcclVersion };
+    evidence.see_value(Clue::Claim(topic), line, version);
+    Some(())
+}
+
+/// …: rank 0 version 22809 rank 1 version 23007
+fn versions_compared(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    evidence.see(Clue::Of(NcclVersionMismatch, Sure), line);
+    for claim in line.after.split("rank ").skip(1) {
+        let code: u32 = leading(claim.split_once("version ")?.1)?;
+        let version = format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+        evidence.see_about(
+            Clue::Claim(Topic::NcclVersion),
+            Who::rank(leading(claim)?),
+            line,
+            &version,
+        );
+    }
+    Some(())
+}
+
+/// Rank 3 is running collective: CollectiveFingerPrint(SequenceNumber=17, OpType=…
+fn fingerprint(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let ends = [", TensorDeviceTypes", ", but Rank", ")"];
+    let end = ends.iter().filter_map(|it| line.after.find(it)).min()?;
+    let call = line.after[..end].trim_start_matches("CollectiveFingerPrint(");
+    evidence.see_about(
+        Clue::Claim(Topic::Fingerprint),
+        Who::rank(trailing(line.before)?),
+        line,
+        call,
+    );
+    Some(())
+}
+
+/// …timeout: WorkNCCL(SeqNum=5, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=…
+fn watchdog(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let field = |label| line.word_after(label).unwrap_or("?");
+    let call = format!("{} {} of {}", field("SeqNum="), field("OpType="), field("NumelIn="));
+    evidence.see_value(Clue::Claim(Topic::TimedOut), line, &call);
+    evidence.see(Clue::Victim, line);
+    evidence.see(Clue::Failure, line);
+    Some(())
+}
+
+fn gloo_timeout(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    evidence.see(Clue::Claim(Topic::TimedOut), line);
+    evidence.see(Clue::Victim, line);
+    Some(())
+}
+
+/// last enqueued work: 9, last completed work: 8
+fn work(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let completed = line.after.split_once("completed")?.1.split_once(':')?.1;
+    let counts = format!("{} {}", word(line.after), word(completed));
+    evidence.see_value(Clue::Claim(Topic::Work), line, &counts);
+    Some(())
+}
+
+/// "[1, 5] finished collective #8, but didn't join…", or "Ranks 1, 5 failed to pass…"
+fn late_ranks(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let list = match line.before.rsplit_once("] finished") {
+        Some((start, _)) => start.rsplit_once('[')?.1,
+        None => line.before.rsplit_once("Rank")?.1.trim_start_matches('s'),
+    };
+    for rank in list.split(',').filter_map(leading) {
+        evidence.see_about(Clue::Fact(Fact::NamedAsLate), Who::rank(rank), line, "");
+    }
+    Some(())
+}
+
+fn ras_text(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let at = evidence.position(line);
+    (!line.has_any(&["PEER_", "NCCL INFO"])).then(|| evidence.ras.read_text(at, line))
+}
+
+fn ras_json(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let at = evidence.position(line);
+    evidence.ras.begin_json(at);
+    Some(())
+}
+
+/// A monitor's event. In JSON, the process is on other lines.
+fn ras_death(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let peer = Event::parse(line.text).map(|it| it.peer).unwrap_or_default();
+    let host = peer.host.and_then(|it| evidence.roster.host(&it));
+    let who = Who { host, ..evidence.writer(line).process(peer.pid) };
+    evidence.see_about(Clue::Death(Death::Crashed), who, line, "");
+    Some(())
+}

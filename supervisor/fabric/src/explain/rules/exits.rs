@@ -1,0 +1,219 @@
+//! Processes that end, and the peers that notice.
+
+use super::{Rule, note, read};
+use crate::explain::evidence::{Clue, Death, Evidence};
+use crate::explain::line::{Line, leading, trailing, word};
+use crate::explain::roster::{GUESSED, OF_THE_JOB, Who};
+
+/// An exception with any of these only passes on what happened elsewhere.
+const SECOND_HAND: &[&str] = &[
+    "NCCL",
+    "nccl",
+    "gloo",
+    "Gloo",
+    "distributed.",
+    "c10d",
+    "socket",
+    "Socket",
+    "onnection",
+    "imed out",
+    "Timeout",
+    "Broken pipe",
+    "EOFError",
+    "Barrier",
+    "ChildFailed",
+    "EngineDead",
+    "initialization failed",
+    "ancelled",
+    "ray.exceptions",
+];
+
+pub const RULES: &[Rule] = &[
+    note(
+        Clue::Death(Death::Crashed),
+        &[
+            "*** SIGSEGV received",
+            "*** SIGBUS received",
+            "Fatal Python error: Segmentation fault",
+            "Fatal Python error: Bus error",
+            "Fatal Python error: Illegal instruction",
+            "Caught signal 11 ",
+            "Caught signal 7 ",
+        ],
+    ),
+    read(
+        shell_report,
+        &["Segmentation fault (core dumped)", "Segmentation fault      (core dumped)"],
+    ),
+    read(kernel_report, &["]: segfault at "]),
+    read(exception, &["Error: ", "Exception: "]),
+    read(torchrun_failure, &["failed (exitcode: "]),
+    read(torchrun_summary, &["  host      : ", "  rank      : ", "  exitcode  : "]),
+    read(mpirun_report, &["noticed that process rank "]),
+    read(spawn_report, &[" terminated with signal SIG", " terminated with exit code "]),
+    read(slurm_report, &["srun: error: "]),
+    read(engine_report, &[" died unexpectedly", " scheduler is dead"]),
+    read(
+        hung_up,
+        &[
+            "Connection closed by remote peer",
+            "Connection closed by peer",
+            "Connection reset by peer",
+            "remote process exited",
+            "ncclRemoteError",
+            "Broken pipe",
+            "failed to recv, got 0 bytes",
+            "Failed to recv, got 0 bytes",
+        ],
+    ),
+    note(
+        Clue::Failure,
+        &[
+            "Test NCCL failure",
+            "Test CUDA failure",
+            "NCCL error",
+            "DistBackendError",
+            "DistNetworkError: ",
+            "DistStoreError: ",
+            "ChildFailedError",
+            "EngineDeadError",
+            "ActorDiedError",
+            "WorkerProc failed to start",
+            "EngineCore failed to start",
+            "Engine core initialization failed",
+            "Error executing method",
+            "Scheduler hit an exception",
+            "Received sigquit from a child",
+        ],
+    ),
+];
+
+fn shell_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    (!line.has("srun")).then_some(())?;
+    let who = Who { pid: trailing(line.before), ..evidence.writer(line) };
+    evidence.see_about(Clue::Death(Death::Crashed), who, line, "");
+    Some(())
+}
+
+/// python3[4477]: segfault at 0 ip …, which may be of any program on the machine
+fn kernel_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who = evidence.writer(line).process(trailing(line.before));
+    evidence.see_about(Clue::Death(Death::Logged), who, line, "");
+    Some(())
+}
+
+fn exception(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let (start, class) = line.before.rsplit_once(' ').unwrap_or(("", line.before));
+    (word(class) == class.trim_end_matches('.') && !class.ends_with("Signal")).then_some(())?;
+    // PyTorch puts the rank before an exception only once nothing has caught it.
+    let is_uncaught = start
+        .strip_suffix("]:")
+        .and_then(|it| it.rsplit_once('['))
+        .is_some_and(|it| it.1.starts_with("rank"));
+    let message = &line.text[start.len()..];
+    if is_uncaught {
+        evidence.see(Clue::Failure, line);
+    }
+    if SECOND_HAND.iter().any(|it| message.contains(it)) {
+        evidence.see(Clue::Victim, line);
+    } else if is_uncaught {
+        evidence.see(Clue::Death(Death::Raised), line);
+    } else if !class.is_empty() && !line.has_any(&["APIServer", "Warning", "WARNING"]) {
+        evidence.see(Clue::Death(Death::Logged), line);
+    }
+    Some(())
+}
+
+/// failed (exitcode: -9) local_rank: 1 (pid: 2251) of binary: …
+fn torchrun_failure(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who = evidence.writer(line).process(line.number_after("(pid: "));
+    let who = Who { likely_rank: line.number_after("local_rank: "), ..who };
+    exited(evidence, line, who, leading(line.after)?)
+}
+
+fn torchrun_summary(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    match line.phrase.split_whitespace().next()? {
+        "host" => evidence.summarised.host = evidence.roster.host(word(line.after)),
+        "rank" => evidence.summarised.rank = leading(line.after),
+        _ => {
+            let (part, pid) = (evidence.position(line).part, line.number_after("(pid: "));
+            let who = Who { part, pid, ..evidence.summarised };
+            evidence.roster.learn(who, who.rank?, OF_THE_JOB);
+        }
+    }
+    Some(())
+}
+
+/// …process rank 2 with PID 0 on node n1 exited on signal 9 (Killed).
+fn mpirun_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who = Who { part: evidence.position(line).part, ..Who::rank(leading(line.after)?) };
+    exited(evidence, line, who, line.number_after::<i32>("on signal ").map_or(1, i32::wrapping_neg))
+}
+
+/// torch.multiprocessing: process 1 terminated with signal SIGKILL
+fn spawn_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who =
+        Who { likely_rank: Some(trailing(line.before)?), ..evidence.writer(line).process(None) };
+    let code = match word(line.after) {
+        "SEGV" | "KILL" | "BUS" => -9,
+        "TERM" | "INT" => -15,
+        _ => 1,
+    };
+    exited(evidence, line, who, code)
+}
+
+/// srun: error: n1: task 3: Segmentation fault
+fn slurm_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who = Who {
+        likely_rank: Some(line.number_after(": task ")?),
+        ..evidence.writer(line).process(None)
+    };
+    // Slurm kills the rest once one has failed.
+    let is_first = evidence.clues().all(|it| it != Clue::Failure);
+    let code = if line.has_any(&["Segmentation", "Bus error"]) || (line.has("Killed") && is_first) {
+        -9
+    } else {
+        line.has_any(&["Exited with", "Aborted"]).then_some(1)?
+    };
+    exited(evidence, line, who, code)
+}
+
+/// "Worker proc VllmWorker-0 died unexpectedly", or "Rank 0 scheduler is dead"
+fn engine_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who = Who { likely_rank: trailing(line.before), ..evidence.writer(line).process(None) };
+    let who = if line.has_any(&["VllmWorker-", "Rank "]) { who } else { who.process(None) };
+    let is_first = evidence.clues().all(|it| it != Clue::Failure);
+    exited(evidence, line, who, if is_first && who.likely_rank.is_some() { -9 } else { 1 })
+}
+
+/// A negative code is a signal.
+fn exited(evidence: &mut Evidence, line: &Line, who: Who, code: i32) -> Option<()> {
+    let death = match code {
+        0 | -2 | -15 => return None,
+        -4 | -7 | -8 | -9 | -11 => Death::Crashed,
+        _ => Death::Reported,
+    };
+    if let Some(rank) = who.likely_rank.filter(|_| who.pid.is_some()) {
+        evidence.roster.learn(who, rank, GUESSED);
+    }
+    evidence.see_about(Clue::Death(death), who, line, "");
+    evidence.see_about(Clue::Failure, who, line, "");
+    Some(())
+}
+
+/// These also appear when a healthy job shuts down, but then not as exceptions.
+fn hung_up(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    evidence.see(Clue::Victim, line);
+    if line.has_any(&["RuntimeError: ", "what():"]) {
+        evidence.see(Clue::Failure, line);
+    }
+    let peer = if line.phrase.contains("closed") {
+        line.after
+    } else {
+        line.before.rsplit_once(" from")?.1
+    };
+    let host = Some(evidence.roster.host(word(peer.trim_start_matches([' ', '['])))?);
+    let who = Who { host, part: evidence.position(line).part, ..Who::default() };
+    evidence.see_about(Clue::HungUp, who, line, "");
+    Some(())
+}

@@ -1,0 +1,145 @@
+//! Lines that are no trouble in themselves: who is which rank, and whether the job gets on.
+
+use super::{Rule, read};
+use crate::explain::evidence::{Clue, Evidence, Fact, Sighting};
+use crate::explain::line::{Line, leading, trailing, word};
+use crate::explain::roster::{GUESSED, OF_THE_JOB, Who};
+
+pub const RULES: &[Rule] = &[
+    read(communicator, &[" nranks ", " nRanks "]),
+    read(process_group, &["world_size="]),
+    read(lightning_member, &["GLOBAL_RANK: "]),
+    read(gloo_member, &["[Gloo] Rank "]),
+    read(worker, &["(Worker_TP", "(Worker_PP", "(VllmWorker rank"]),
+    read(section, &["==> "]),
+    read(prompt, &["dmesg", "journalctl"]),
+    read(test_command, &["_perf ", "_perf_mpi "]),
+    read(test_name, &["Collective test starting: "]),
+    read(test_rank, &[" Pid "]),
+    read(test_result, &["Avg bus bandwidth"]),
+    read(
+        progress,
+        &[
+            "Init COMPLETE",
+            "distributed processes registered",
+            "Application startup complete",
+            "server is fired up",
+            "generation throughput",
+            "Decode batch",
+            "\" 200 OK",
+            " loss ",
+            "loss=",
+            "loss:",
+            "'loss'",
+        ],
+    ),
+];
+
+/// comm 0x… rank 2 nranks 4 cudaDev 2 busId b1000
+fn communicator(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let (rank, size) = (trailing(line.before)?, leading(line.after)?);
+    let who = evidence.writer(line);
+    evidence.roster.learn(who, rank, size);
+    evidence.roster.world_size = evidence.roster.world_size.max(size);
+    if line.phrase == " nRanks " {
+        let nodes: u32 = line.number_after("nNodes ")?;
+        let fact = if nodes > 1 { Fact::SpansNodes } else { Fact::HasOneNode };
+        evidence.see_about(Clue::Fact(fact), Who::default(), line, "");
+    } else {
+        let bus = u64::from_str_radix(word(line.after.split_once("busId ")?.1), 16).ok()?;
+        evidence.roster.learn_gpu(who, bus, rank);
+    }
+    Some(())
+}
+
+/// world_size=2 rank=1 local_rank=0 distributed_init_method=tcp://10.0.0.1:29500
+fn process_group(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    evidence.roster.world_size = evidence.roster.world_size.max(leading(line.after)?);
+    let (rank, mut who) = (line.number_after(" rank=")?, evidence.writer(line));
+    if let Some(head) = line.word_after("tcp://").filter(|it| rank == 0 && !it.starts_with("127."))
+    {
+        evidence.roster.alias(head, who.host);
+        who.host = who.host.or(evidence.roster.host(head));
+    }
+    evidence.roster.learn(who, rank, OF_THE_JOB);
+    Some(())
+}
+
+/// GLOBAL_RANK: 2, MEMBER: 3/4
+fn lightning_member(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who = evidence.writer(line);
+    evidence.roster.learn(who, leading(line.after)?, OF_THE_JOB);
+    evidence.roster.world_size = leading(line.after.split_once('/')?.1)?;
+    Some(())
+}
+
+/// [Gloo] Rank 0 is connected to 3 peer ranks
+fn gloo_member(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let size = line.number_after::<u32>("connected to ")?.checked_add(1)?;
+    evidence.roster.world_size = evidence.roster.world_size.max(size);
+    Some(())
+}
+
+fn worker(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who = evidence.writer(line);
+    evidence.roster.learn(who, who.likely_rank?, GUESSED);
+    Some(())
+}
+
+/// What `head` and `tail` put between files.
+fn section(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    evidence.begin_section(line.after.strip_suffix(" <==").filter(|_| line.before.is_empty())?);
+    Some(())
+}
+
+/// The kernel's lines name no host, but the command that printed them may.
+fn prompt(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let host = line.before.split_once("ssh ").map_or(line.before, |it| it.1);
+    let host = host.split_once('@').map(|it| it.1).or(line.has("ssh ").then_some(host))?;
+    evidence.part().prompt_host = evidence.roster.host(word(host));
+    Some(())
+}
+
+fn test_command(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let has_launcher = line.has_any(&["mpirun", "mpiexec", "srun"]);
+    (has_launcher || line.after.trim_start().starts_with('-'))
+        .then(|| evidence.worlds.launched(has_launcher))
+}
+
+fn test_name(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    evidence.worlds.began(word(line.after));
+    Some(())
+}
+
+/// #  Rank  1 Group  0 Pid  7764 on  node1 device  0 [0x65] NVIDIA …
+fn test_rank(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let (rank, at) = (line.number_after(" Rank ")?, evidence.position(line));
+    let host = evidence.roster.host(word(line.after.split_once(" on ")?.1));
+    let who = Who { part: at.part, host, pid: Some(leading(line.after)?), ..Who::default() };
+    evidence.roster.learn(who, rank, OF_THE_JOB);
+    evidence.roster.world_size = evidence.roster.world_size.max(rank.saturating_add(1));
+    evidence.worlds.listed(rank, Sighting::new(who, at, line, ""));
+    Some(())
+}
+
+fn test_result(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let is_idle = line.word_after(": ")?.parse() == Ok(0.0);
+    let idle = is_idle.then(|| Sighting::new(Who::default(), evidence.position(line), line, ""));
+    evidence.worlds.ended(idle);
+    progress(evidence, line)
+}
+
+fn progress(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    // A traceback quotes code that computes a loss, and a dead engine's server may look healthy.
+    let is_real = match line.phrase {
+        "\" 200 OK" => line.has("POST"),
+        phrase if phrase.contains("loss") => {
+            leading::<u64>(line.after.trim_start_matches(':')).is_some()
+        }
+        _ => true,
+    };
+    is_real.then(|| evidence.part().progress = line.number)?;
+    let is_start = matches!(line.phrase, "Init COMPLETE" | "distributed processes registered");
+    (!is_start && !evidence.has(Fact::Computes))
+        .then(|| evidence.see(Clue::Fact(Fact::Computes), line))
+}

@@ -1,0 +1,76 @@
+//! Tells one launch of nccl-tests that fell into several worlds from several launches.
+
+use std::collections::BTreeSet;
+use std::mem;
+
+use super::evidence::Sighting;
+
+const MOST_WORLDS: usize = 64;
+
+#[derive(Default)]
+pub struct Worlds {
+    launch: Launch,
+    /// The first launch that fell apart, by its ranks 0.
+    separate: Vec<Sighting>,
+    /// The results of tests that moved nothing.
+    pub idle: Vec<Sighting>,
+}
+
+#[derive(Default)]
+struct Launch {
+    test: String,
+    has_launcher: bool,
+    leaders: Vec<Sighting>,
+    ended: usize,
+    overlapped: bool,
+    /// A rank was in another process than its rank 0, so the launcher and the test do agree.
+    is_joined: bool,
+}
+
+impl Worlds {
+    pub fn launched(&mut self, has_launcher: bool) {
+        let Launch { leaders, overlapped, is_joined, has_launcher: had_launcher, .. } =
+            mem::take(&mut self.launch);
+        let hosts: BTreeSet<_> = leaders.iter().map(|it| it.who.host).collect();
+        let is_one_launch = had_launcher || overlapped || hosts.len() > 1;
+        if self.separate.is_empty() && leaders.len() > 1 && is_one_launch && !is_joined {
+            self.separate = leaders;
+        }
+        self.launch.has_launcher = has_launcher;
+    }
+
+    pub fn began(&mut self, test: &str) {
+        if !self.launch.test.is_empty() && self.launch.test != test {
+            self.launched(false);
+        }
+        self.launch.test = test.into();
+    }
+
+    pub fn listed(&mut self, rank: u32, sighting: Sighting) {
+        // Each node's own file may hold a test of that node alone.
+        if self.launch.leaders.last().is_some_and(|it| it.who.part != sighting.who.part) {
+            self.launched(false);
+        }
+        let launch = &mut self.launch;
+        let is_known = launch.leaders.iter().any(|it| it.who == sighting.who);
+        if rank > 0 {
+            launch.is_joined |= !is_known;
+        } else if !is_known && launch.leaders.len() < MOST_WORLDS {
+            launch.overlapped |= launch.ended < launch.leaders.len();
+            launch.leaders.push(sighting);
+        }
+    }
+
+    pub fn ended(&mut self, idle: Option<Sighting>) {
+        self.launch.ended += 1;
+        self.idle.extend(idle.filter(|_| self.idle.len() < MOST_WORLDS));
+    }
+
+    pub fn finish(&mut self) {
+        self.launched(false);
+    }
+
+    pub fn separate(&self) -> &[Sighting] {
+        &self.separate
+    }
+}
