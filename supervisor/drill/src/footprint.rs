@@ -1,0 +1,124 @@
+//! The memory and descriptors of this machine's daemons, and the size of its home, over time.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use ringkeeper_host::{Home, Lock};
+use ringkeeper_proto::operator::{Job, Status};
+use serde::Serialize;
+
+use crate::dispatch::is_here;
+
+const MOST_SAMPLES: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Footprint(BTreeMap<(String, &'static str), Series>);
+
+#[derive(Default)]
+struct Series {
+    samples: Vec<u64>,
+    /// Only every 2^n-th sample is kept.
+    thinnings: u32,
+    offered: u64,
+    pid: Option<u32>,
+    restarts: u32,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Trend {
+    /// "controller", "node NAME", "gateway" or "home".
+    pub of: String,
+    /// "memory_kib", "descriptors" or "disk_kib".
+    pub measure: &'static str,
+    /// The medians of the second and of the last quarter of the drill. The first is for warming up.
+    pub early: u64,
+    pub late: u64,
+    pub peak: u64,
+    /// A process that starts again forgets its leaks.
+    pub restarts: u32,
+}
+
+impl Footprint {
+    pub fn sample(&mut self, home: &Home, status: &Status, job: &Job) {
+        let is_head_here = job.ranks.first().is_some_and(|it| is_here(home, &it.node));
+        let gateway = job.gateway_pid.filter(|_| is_head_here);
+        let holder = |lock: &Path| Lock::holder(lock).map(|it| it.pid);
+        let nodes = status
+            .nodes
+            .iter()
+            .map(|it| (format!("node {}", it.name), holder(&home.node_lock(&it.name))));
+        let others =
+            [("controller".into(), holder(&home.controller_lock())), ("gateway".into(), gateway)];
+        for (name, pid) in nodes.chain(others) {
+            let Some((memory, descriptors)) = pid.and_then(measure) else { continue };
+            self.0.entry((name.clone(), "memory_kib")).or_default().push(memory, pid);
+            self.0.entry((name, "descriptors")).or_default().push(descriptors, pid);
+        }
+        self.0.entry(("home".into(), "disk_kib")).or_default().push(disk_kib(home.root()), None);
+    }
+
+    pub fn trends(&self) -> Vec<Trend> {
+        let trend = |((of, measure), series): (&(String, &'static str), &Series)| {
+            let samples = &series.samples;
+            let median = |quarter: usize| {
+                let mut part = samples
+                    [samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4]
+                    .to_vec();
+                part.sort_unstable();
+                part.get(part.len() / 2).copied()
+            };
+            let (early, late, peak) = (median(1)?, median(3)?, *samples.iter().max()?);
+            Some(Trend { of: of.clone(), measure, early, late, peak, restarts: series.restarts })
+        };
+        self.0.iter().filter_map(trend).collect()
+    }
+}
+
+impl Series {
+    fn push(&mut self, value: u64, pid: Option<u32>) {
+        self.restarts += u32::from(self.offered > 0 && self.pid != pid);
+        if self.offered.is_multiple_of(1 << self.thinnings) {
+            self.samples.push(value);
+        }
+        (self.pid, self.offered) = (pid, self.offered + 1);
+        if self.samples.len() == MOST_SAMPLES {
+            self.samples = self.samples.iter().copied().step_by(2).collect();
+            self.thinnings += 1;
+        }
+    }
+}
+
+/// Anonymous memory only: the pages of the program come and go with the machine's cache.
+fn measure(pid: u32) -> Option<(u64, u64)> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.count() as u64;
+    Some((memory.trim_end_matches("kB").trim().parse().ok()?, descriptors))
+}
+
+fn disk_kib(folder: &Path) -> u64 {
+    let size = |entry: fs::DirEntry| match entry.metadata() {
+        Ok(found) if found.is_dir() => disk_kib(&entry.path()),
+        found => found.map_or(0, |it| it.blocks() / 2),
+    };
+    fs::read_dir(folder).into_iter().flatten().flatten().map(size).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leak_shows_and_warming_up_does_not() {
+        let mut footprint = Footprint::default();
+        for n in 0..5000 {
+            footprint.0.entry(("leaky".into(), "")).or_default().push(n, None);
+            footprint.0.entry(("sound".into(), "")).or_default().push(n.min(1000), None);
+        }
+        let [leaky, sound] = &footprint.trends()[..] else { panic!() };
+        assert!(leaky.late > 2 * leaky.early, "{leaky:?}");
+        assert_eq!(sound.late, sound.early);
+    }
+}

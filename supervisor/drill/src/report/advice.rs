@@ -1,0 +1,42 @@
+//! Timeouts that would leave ample room for the gaps that were seen.
+
+use std::time::Duration;
+
+use ringkeeper_core::Short;
+use ringkeeper_core::spec::Timeouts;
+use serde::Serialize;
+
+use super::Findings;
+use crate::watch::Pulse;
+
+/// A wrong restart costs far more than a late one.
+const MARGIN: u32 = 10;
+
+#[derive(Debug, Serialize)]
+pub struct Suggestion {
+    /// A key of `[timeouts]`.
+    pub timeout: &'static str,
+    /// As they are written in a job file.
+    pub current: String,
+    pub suggested: String,
+    pub because: String,
+}
+
+pub(super) fn suggest(findings: &Findings, timeouts: &Timeouts, pulse: &Pulse) -> Vec<Suggestion> {
+    let suggest = |timeout, current, least_seconds: u64, seen: Option<Duration>, ground: &str| {
+        let seconds = least_seconds.max((MARGIN * seen?).as_secs_f64().ceil() as u64);
+        Some(Suggestion {
+            timeout,
+            current: humantime::format_duration(current).to_string(),
+            suggested: format!("{seconds}s"),
+            because: format!("{ground} {}", Short(seen?)),
+        })
+    };
+    let (jitter, gap) = (findings.longest_jitter, pulse.longest_calm_gap);
+    let suggestions = [
+        suggest("silent", timeouts.silent, 3, jitter, "left alone, a rank was late by"),
+        suggest("collective", timeouts.collective, 5, gap, "left alone, progress paused for"),
+        suggest("startup", timeouts.startup, 60, findings.slowest_start, "a start took"),
+    ];
+    suggestions.into_iter().flatten().collect()
+}

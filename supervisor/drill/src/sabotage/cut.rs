@@ -1,0 +1,100 @@
+//! Deeds against the network. Each rule names one connection or one port of a process that is ours.
+
+use std::collections::BTreeSet;
+use std::future::pending;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use ringkeeper_host::{Home, Lock};
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+
+use super::nft::{Rule, Table};
+use super::processes::Run;
+use super::{Refusal, say_struck, sockets};
+
+const LOOK_FOR_CONNECTIONS_EVERY: Duration = Duration::from_millis(2);
+
+/// What joins one node's ranks to the rest of their ring.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Link {
+    pub node: String,
+    pub pids: Vec<u32>,
+    /// The other nodes' addresses, where they differ from this one's.
+    pub far_addresses: Vec<IpAddr>,
+    /// The ranks of the other nodes that share its address, and so its machine.
+    pub near_pids: Vec<u32>,
+    pub cut: Cut,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Cut {
+    BothWays,
+    Inbound,
+    Flapping {
+        down: Duration,
+        up: Duration,
+    },
+    /// The node's probes pass, as they do when only the ranks use an interface that leads nowhere.
+    RanksOnly,
+}
+
+pub(super) async fn link(run: Run<'_>, link: Link) -> Result<(), Refusal> {
+    let mut table = Table::new()?;
+    let rules = rules(run, &link)?;
+    table.drop_packets(&rules)?;
+    say_struck(None);
+    let Cut::Flapping { down, up } = link.cut else { return pending().await };
+    loop {
+        sleep(down).await;
+        table.clear()?;
+        sleep(up).await;
+        table.drop_packets(&rules)?;
+    }
+}
+
+fn rules(run: Run, link: &Link) -> Result<Vec<Rule>, Refusal> {
+    let connections = |pids: &[u32]| {
+        let trees = pids.iter().map(|pid| run.tree(*pid)).collect::<Result<Vec<_>, _>>()?;
+        Ok::<_, Refusal>(sockets::of(&trees.concat(), "tcp"))
+    };
+    let (mut own, near) = (connections(&link.pids)?, connections(&link.near_pids)?);
+    own.retain(|own| {
+        link.far_addresses.contains(&own.remote.ip())
+            || near.iter().any(|it| (it.local, it.remote) == (own.remote, own.local))
+    });
+    let mut pairs: Vec<_> = own.into_iter().map(Rule::connection).collect();
+    if link.cut != Cut::RanksOnly {
+        let daemon = Lock::holder(&run.home.node_lock(&link.node));
+        let probes = sockets::of(daemon.as_slice(), "udp");
+        pairs.extend(probes.iter().map(|socket| Rule::udp_port(socket.local.port())));
+    }
+    if pairs.is_empty() {
+        return Err("its ranks have no TCP connection to another node".into());
+    }
+    let directions = if link.cut == Cut::Inbound { 1 } else { 2 };
+    Ok(pairs.into_iter().flat_map(|pair| pair.into_iter().take(directions)).collect())
+}
+
+/// Others may use that etcd from this machine, so the controller's connections are cut one by one,
+/// as it makes them.
+pub(super) async fn etcd(home: &Home, urls: &[String]) -> Result<(), Refusal> {
+    let controller = Lock::holder(&home.controller_lock());
+    let addresses = |url: &String| reqwest::Url::parse(url).ok()?.socket_addrs(|| None).ok();
+    let members: Vec<SocketAddr> = urls.iter().filter_map(addresses).flatten().collect();
+    let (mut table, mut cut) = (Table::new()?, BTreeSet::new());
+    loop {
+        let is_first = cut.is_empty();
+        let mut new = sockets::of(controller.as_slice(), "tcp");
+        new.retain(|socket| members.contains(&socket.remote) && cut.insert(*socket));
+        if !new.is_empty() {
+            table.drop_packets(&new.into_iter().flat_map(Rule::connection).collect::<Vec<_>>())?;
+        }
+        match (is_first, cut.is_empty()) {
+            (_, true) => return Err("the controller has no connection to etcd".into()),
+            (true, false) => say_struck(None),
+            (false, false) => {}
+        }
+        sleep(LOOK_FOR_CONNECTIONS_EVERY).await;
+    }
+}

@@ -1,0 +1,184 @@
+//! The saboteur: a process that commits one deed on its own machine, holds it, and undoes it.
+//!
+//! It lets go when its deadline passes, when it is signalled, or when the drill's end of its
+//! standard input closes, as that does however the drill dies. Whatever a deed changes is held by a
+//! guard, so dropping the deed's future undoes it.
+
+mod cut;
+mod nft;
+pub(crate) mod processes;
+mod ranks;
+mod sockets;
+mod store;
+
+use std::future::pending;
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use ringkeeper_host::{Home, Lock};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
+
+pub(crate) use self::cut::{Cut, Link};
+use self::processes::{Run, Stopped};
+use crate::FORBIDDING_FILE;
+
+/// Clocks that differ by more than this cannot make two deeds coincide, and must not delay one.
+const LONGEST_FUSE: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub run: u64,
+    pub deed: Deed,
+    /// For deeds that are to coincide.
+    pub not_before: Option<SystemTime>,
+    pub lasts: Duration,
+    /// The drill holds its standard input. Otherwise it is a job, which ends with the drill.
+    pub is_tethered: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Deed {
+    Kill {
+        pid: u32,
+    },
+    /// And then its replacement, before the job runs again.
+    KillTwice {
+        rank: u32,
+        pid: u32,
+    },
+    Freeze {
+        pid: u32,
+    },
+    /// Stops it for half of every `period`.
+    Throttle {
+        pid: u32,
+        period: Duration,
+    },
+    /// Has a `ringkeeper-stress` misbehave.
+    Ask {
+        rank: u32,
+        pid: u32,
+        request: String,
+    },
+    /// Stops the node's daemon, these processes and their keepers.
+    LoseNode {
+        node: String,
+        pids: Vec<u32>,
+    },
+    Cut(Link),
+    KillController,
+    CutEtcd {
+        urls: Vec<String>,
+    },
+    HideStore {
+        store: PathBuf,
+    },
+    /// And kills the rank, so that the damage is met.
+    Corrupt {
+        rank: u32,
+        pid: u32,
+        store: PathBuf,
+    },
+    /// Harms nothing: looks for processes of the run that belong to none of these.
+    Census {
+        pids: Vec<u32>,
+    },
+}
+
+/// A line of the saboteur's output.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Word {
+    /// With the pid, if the saboteur had to find it.
+    Struck {
+        at: SystemTime,
+        host: String,
+        pid: Option<u32>,
+    },
+    Refused(String),
+    Orphans(Vec<u32>),
+    Undone {
+        at: SystemTime,
+    },
+}
+
+/// Why a deed cannot be done, fit to follow "skipped:".
+type Refusal = String;
+
+/// Carries out an order, which is JSON.
+pub async fn run(home: &Home, order: &str) -> io::Result<()> {
+    let Order { run, deed, not_before, lasts, is_tethered } = serde_json::from_str(order)?;
+    let mut terminations = signal(SignalKind::terminate())?;
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let mut hangups = signal(SignalKind::hangup())?;
+    let drill_let_go = async {
+        let _ = tokio::task::spawn_blocking(|| io::stdin().read(&mut [0])).await;
+    };
+    let held = async {
+        let fuse = not_before.and_then(|at| at.duration_since(SystemTime::now()).ok());
+        sleep(fuse.unwrap_or_default().min(LONGEST_FUSE)).await;
+        tokio::select! {
+            biased;
+            outcome = commit(Run { home, number: run }, deed) => outcome,
+            () = sleep(lasts) => Ok(()),
+        }
+    };
+    tokio::select! {
+        outcome = held => outcome.unwrap_or_else(|refusal| say(&Word::Refused(refusal))),
+        () = drill_let_go, if is_tethered => {}
+        _ = terminations.recv() => {}
+        _ = interrupts.recv() => {}
+        _ = hangups.recv() => {}
+    }
+    say(&Word::Undone { at: SystemTime::now() });
+    Ok(())
+}
+
+/// Returns only if there is nothing to hold.
+async fn commit(run: Run<'_>, deed: Deed) -> Result<(), Refusal> {
+    if run.home.root().join(FORBIDDING_FILE).exists() {
+        return Err("its machine forbids drills".into());
+    }
+    match deed {
+        Deed::Kill { pid } => ranks::kill(run, pid),
+        Deed::KillTwice { rank, pid } => ranks::kill_twice(run, rank, pid).await,
+        Deed::Freeze { pid } => hold(Stopped::new(run.tree(pid)?)).await,
+        Deed::Throttle { pid, period } => ranks::throttle(run, pid, period).await,
+        Deed::Ask { rank, pid, request } => hold(ranks::ask(run, rank, pid, &request).await?).await,
+        Deed::LoseNode { node, pids } => hold(ranks::stop_node(run, &node, &pids)?).await,
+        Deed::Cut(link) => cut::link(run, link).await,
+        Deed::CutEtcd { urls } => cut::etcd(run.home, &urls).await,
+        Deed::HideStore { store } => hold(store::hide(store)?).await,
+        Deed::Corrupt { rank, pid, store } => {
+            hold(store::corrupt(run, rank, pid, &store).await?).await
+        }
+        Deed::KillController => {
+            let controller = Lock::holder(&run.home.controller_lock());
+            controller.ok_or("the controller's process was not found")?.signal(Signal::KILL);
+            say_struck(None);
+            Ok(())
+        }
+        Deed::Census { pids } => {
+            say(&Word::Orphans(run.lasting_orphans(&pids).await));
+            Ok(())
+        }
+    }
+}
+
+async fn hold<T>(_guard: T) -> Result<(), Refusal> {
+    say_struck(None);
+    pending().await
+}
+
+fn say_struck(pid: Option<u32>) {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    say(&Word::Struck { at: SystemTime::now(), host, pid });
+}
+
+/// Nobody may be listening any more, and that must not keep a deed from being undone.
+fn say(word: &Word) {
+    let _ = serde_json::to_string(word).map(|line| writeln!(io::stdout(), "{line}"));
+}

@@ -1,0 +1,139 @@
+//! Deeds against a checkpoint store that is a folder. Neither removes a byte of it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ringkeeper_proto::env;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::process::Signal;
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::Refusal;
+use super::processes::{Run, Stopped, variable};
+
+/// For a save that was under way when the rank was stopped.
+const COMMIT_WITHIN: Duration = Duration::from_millis(100);
+
+/// A store that has changed places with a plain file. An empty place would pass for a new store.
+pub(super) struct Hidden {
+    store: PathBuf,
+    aside: PathBuf,
+}
+
+pub(super) fn hide(store: PathBuf) -> Result<Hidden, Refusal> {
+    let attempt = || {
+        let store = fs::canonicalize(&store)?;
+        let aside = store.with_added_extension("during-drill");
+        let mut note = File::create_new(&aside)?;
+        let advice = "A drill has moved this store aside. If none is running, move it back from";
+        writeln!(note, "{advice} {}", aside.display())
+            .and_then(|()| exchange(&store, &aside))
+            .inspect_err(|_| _ = fs::remove_file(&aside))?;
+        io::Result::Ok(Hidden { store, aside })
+    };
+    attempt().map_err(|error| format!("{} cannot be moved aside: {error}", store.display()))
+}
+
+impl Drop for Hidden {
+    fn drop(&mut self) {
+        let _ = exchange(&self.store, &self.aside).and_then(|()| fs::remove_file(&self.aside));
+    }
+}
+
+fn exchange(one: &Path, other: &Path) -> io::Result<()> {
+    Ok(renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
+}
+
+/// A file with one byte flipped.
+pub(super) struct Damage {
+    file: File,
+    offset: u64,
+    original: u8,
+}
+
+impl Damage {
+    fn new(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(path)?;
+        let (offset, mut byte) = (file.metadata()?.len() / 2, [0]);
+        file.read_exact_at(&mut byte, offset)?;
+        file.write_all_at(&[byte[0] ^ 1], offset)?;
+        Ok(Self { file, offset, original: byte[0] })
+    }
+}
+
+impl Drop for Damage {
+    fn drop(&mut self) {
+        let _ =
+            self.file.write_all_at(&[self.original], self.offset).map(|()| self.file.sync_all());
+    }
+}
+
+/// Damages the rank's shard of the newest checkpoint, which unlike a pack no older one shares.
+pub(super) async fn corrupt(
+    run: Run<'_>,
+    rank: u32,
+    pid: u32,
+    store: &Path,
+) -> Result<Damage, Refusal> {
+    let (victim, _stopped) = (run.member(pid)?, Stopped::new(run.tree(pid)?));
+    sleep(COMMIT_WITHIN).await;
+    let [.., _, newest] = &saves(store)[..] else {
+        return Err("the store has no older checkpoint to fall back to".into());
+    };
+    let shard = store.join(format!("shards/{newest}-{rank}.json"));
+    let damage = Damage::new(&shard).map_err(|error| format!("{}: {error}", shard.display()))?;
+    if let Some(memory) = variable(pid, env::SHARED_MEMORY) {
+        forget_copies(Path::new(&memory), rank);
+    }
+    victim.signal(Signal::KILL);
+    Ok(damage)
+}
+
+/// The generation and save of each checkpoint, as they stand in its files' names, oldest first.
+fn saves(store: &Path) -> Vec<String> {
+    let mut log: Vec<_> = files(&store.join("log")).collect();
+    log.sort();
+    let save = |path: &PathBuf| {
+        let entry: Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        let manifest = entry.pointer("/document/body/checkpoint")?;
+        Some(format!("{}-{}", manifest.pointer("/writer/generation")?, manifest.get("save")?))
+    };
+    log.iter().filter_map(save).collect()
+}
+
+/// Or else the rank would restore from its node's memory, and never read the store.
+fn forget_copies(memory: &Path, rank: u32) {
+    let labels = [0, 1].map(|slot| format!("-{rank}.{slot}.shard"));
+    let is_label = |path: &PathBuf| labels.iter().any(|it| path.to_string_lossy().ends_with(it));
+    files(memory).filter(is_label).for_each(|path| _ = fs::remove_file(path));
+}
+
+fn files(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hidden_store_and_a_damaged_file_come_back_as_they_were() {
+        let folder = tempfile::tempdir().unwrap();
+        let (store, shard) = (folder.path().join("store"), folder.path().join("store/shard"));
+        fs::create_dir(&store).and_then(|()| fs::write(&shard, "abc")).unwrap();
+
+        let hidden = hide(store.clone()).unwrap();
+        assert!(fs::read(&shard).is_err() && fs::create_dir_all(&store).is_err());
+        assert!(hide(store).is_err(), "a second drill must not bury the first one's");
+        drop(hidden);
+        let damage = Damage::new(&shard).unwrap();
+        assert_eq!(fs::read(&shard).unwrap(), b"acc");
+        drop(damage);
+        assert_eq!(fs::read(&shard).unwrap(), b"abc");
+        assert_eq!(files(folder.path()).count(), 1);
+    }
+}

@@ -1,0 +1,82 @@
+//! Which fault comes next. The same seed gives the same faults, victims and lengths.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::Fault;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Extent {
+    /// Each fault once, in the order given.
+    Once,
+    /// This many, drawn at random.
+    Count(u32),
+    /// Drawn at random until the time is up.
+    Duration(Duration),
+}
+
+#[derive(Debug)]
+pub struct Schedule {
+    pub seed: u64,
+    pool: Vec<Fault>,
+    extent: Extent,
+    dice: Rng,
+    drawn: u32,
+}
+
+impl Schedule {
+    /// A fault that is listed twice comes twice, or twice as often.
+    pub fn new(faults: Vec<Fault>, extent: Extent, seed: Option<u64>) -> Self {
+        let seed = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+        Self { seed, pool: faults, extent, dice: Rng::with_seed(seed), drawn: 0 }
+    }
+
+    /// Each fault has dice of its own, so that what one rolls cannot change those after it.
+    pub(crate) fn next(&mut self, elapsed: Duration) -> Option<(Fault, Rng)> {
+        let fault = match self.extent {
+            Extent::Once => *self.pool.get(self.drawn as usize)?,
+            Extent::Count(count) if self.drawn >= count => return None,
+            Extent::Duration(duration) if elapsed >= duration => return None,
+            Extent::Count(_) | Extent::Duration(_) => *self.dice.choice(&self.pool)?,
+        };
+        self.drawn += 1;
+        Some((fault, self.dice.fork()))
+    }
+
+    /// Takes back a random draw of a fault that does not apply, and draws it no more.
+    pub(crate) fn rule_out(&mut self, fault: Fault) {
+        if !matches!(self.extent, Extent::Once) {
+            self.pool.retain(|other| *other != fault);
+            self.drawn -= 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn draws(seed: u64) -> Vec<(Fault, u64)> {
+        let mut schedule = Schedule::new(Fault::ALL.into(), Extent::Count(50), Some(seed));
+        let draws = std::iter::from_fn(|| schedule.next(Duration::ZERO));
+        draws.map(|(fault, mut dice)| (fault, dice.u64(..))).collect()
+    }
+
+    #[test]
+    fn a_seed_repeats_its_schedule() {
+        assert_eq!(draws(7).len(), 50);
+        assert_eq!(draws(7), draws(7));
+        assert_ne!(draws(7), draws(8));
+    }
+
+    #[test]
+    fn a_soak_ends_when_its_time_is_up_or_nothing_applies() {
+        let hour = Duration::from_secs(3600);
+        let mut schedule = Schedule::new(vec![Fault::EtcdDown], Extent::Duration(hour), None);
+        assert!(schedule.next(hour).is_none());
+        assert!(schedule.next(hour / 2).is_some());
+        schedule.rule_out(Fault::EtcdDown);
+        assert!(schedule.next(hour / 2).is_none());
+    }
+}

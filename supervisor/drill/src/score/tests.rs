@@ -1,0 +1,141 @@
+//! Each test spoils one thing in the record of a faultless recovery.
+
+use ringkeeper_proto::operator::Incident;
+
+use super::*;
+use crate::Fault;
+use crate::record::Allowance;
+
+pub(crate) const RULES: Rules = Rules { slack: ms(500), restart_budget: 5 };
+
+const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// Rank 1 is frozen after 1 s, and blamed 3.1 s later.
+pub(crate) fn freeze() -> Trial {
+    let (node, host) = ("n1".to_owned(), "spark-2".to_owned());
+    let target = Target { rank: Some(1), node: node.clone(), host: host.clone(), pid: Some(977) };
+    let incident = Incident {
+        kind: "rank-frozen".into(),
+        culprits: vec![Culprit { rank: Some(1), node, host, pid: Some(977) }],
+        ..Incident::default()
+    };
+    let (kinds, culprits) = (vec!["rank-frozen"], vec![target.clone()]);
+    Trial {
+        fault: Fault::Freeze,
+        target,
+        injected_at: ms(1000),
+        blows: vec![Blow { at: ms(1000), within: ms(3000), kinds, culprits }],
+        allowance: Allowance { restart: true, ..Allowance::default() },
+        observed: Observations {
+            sightings: vec![Sighting { at: ms(4100), blamed_at: ms(4100), incident }],
+            ..Observations::default()
+        },
+        seen_at: Some(ms(4100)),
+        restored_at: Some(ms(4400)),
+        running_at: Some(ms(4500)),
+        closed_at: ms(4600),
+        restarted: true,
+        fate: Fate::WentOn,
+        orphans: Vec::new(),
+        misfire: None,
+    }
+}
+
+fn pause() -> Trial {
+    let mut trial = Trial { fault: Fault::Pause, blows: Vec::new(), restarted: false, ..freeze() };
+    trial.allowance.restart = false;
+    incident(&mut trial).kind = "jitter".into();
+    trial
+}
+
+pub(crate) fn incident(trial: &mut Trial) -> &mut Incident {
+    &mut trial.observed.sightings[0].incident
+}
+
+#[track_caller]
+fn assert_fails(mut trial: Trial, flaw: Flaw, spoil: impl FnOnce(&mut Trial)) {
+    assert_eq!(score(&trial, RULES).problems, []);
+    spoil(&mut trial);
+    let score = score(&trial, RULES);
+    assert_eq!(score.outcome, Outcome::Failed);
+    assert!(score.problems.iter().all(|it| it.kind == flaw), "{score:?}");
+}
+
+#[test]
+fn the_right_verdict_in_time_passes_and_so_does_jitter() {
+    assert_eq!(score(&freeze(), RULES).outcome, Outcome::Recovered);
+    assert_eq!(score(&pause(), RULES).outcome, Outcome::Undisturbed);
+}
+
+#[test]
+fn a_wrong_rank_host_pid_or_kind_fails() {
+    let fails = |spoil: fn(&mut Incident)| {
+        assert_fails(freeze(), Flaw::WrongBlame, |trial| spoil(incident(trial)));
+    };
+    fails(|it| it.culprits[0].rank = Some(2));
+    fails(|it| it.culprits[0].host = "spark-3".into());
+    fails(|it| it.culprits[0].pid = Some(978));
+    fails(|it| it.kind = "rank-exited".into());
+    fails(|it| it.culprits.clear());
+    fails(|it| it.culprits.push(Culprit { rank: Some(0), ..Culprit::default() }));
+}
+
+#[test]
+fn ras_is_held_to_the_same_record() {
+    let mut trial = freeze();
+    assert_eq!(score(&trial, RULES).ras_right, None);
+    incident(&mut trial).evidence = vec!["RAS names rank 1 (host spark-2, pid 977)".into()];
+    assert_eq!(score(&trial, RULES).ras_right, Some(true));
+    assert_fails(trial, Flaw::WrongBlame, |trial| {
+        incident(trial).evidence.push("RAS names rank 12 (host spark-3, pid 9770)".into());
+    });
+}
+
+#[test]
+fn a_late_verdict_fails_whatever_the_incident_claims() {
+    assert_fails(freeze(), Flaw::LateVerdict, |trial| {
+        trial.observed.sightings[0].at = ms(4501);
+        incident(trial).detected_after_ms = 3000;
+    });
+    assert_fails(freeze(), Flaw::NoVerdict, |trial| trial.observed.sightings.clear());
+}
+
+#[test]
+fn a_false_restart_fails_with_an_incident_or_without() {
+    assert_fails(pause(), Flaw::FalseRestart, |it| incident(it).kind = "rank-frozen".into());
+    assert_fails(pause(), Flaw::FalseRestart, |trial| trial.restarted = true);
+    assert_eq!(score_calm(&freeze().observed)[0].kind, Flaw::FalseRestart);
+    assert_eq!(score_calm(&pause().observed), []);
+}
+
+#[test]
+fn a_lost_token_a_broken_stream_and_an_orphan_fail() {
+    let lost = crate::watch::traffic::compare(" 4, 5, 6,", " 4, 6,");
+    assert_fails(freeze(), Flaw::WrongResult, |trial| trial.observed.wrong_results.extend(lost));
+    assert_fails(freeze(), Flaw::BrokenStream, |trial| trial.observed.broken_streams = 1);
+    assert_fails(freeze(), Flaw::Orphan, |trial| trial.orphans.push(978));
+}
+
+#[test]
+fn a_hang_fails() {
+    assert_fails(freeze(), Flaw::Hang, |trial| trial.fate = Fate::Hung("no step came".into()));
+}
+
+#[test]
+fn only_a_job_that_may_not_restart_may_end() {
+    let no_budget = Rules { restart_budget: 0, ..RULES };
+    let end = |trial| Trial { fate: Fate::Ended("no budget".into()), ..trial };
+    assert_eq!(score(&end(freeze()), no_budget).outcome, Outcome::EndedCleanly);
+    assert_eq!(score(&end(pause()), no_budget).outcome, Outcome::Failed);
+    assert_fails(freeze(), Flaw::NotRecovered, |trial| *trial = end(freeze()));
+}
+
+#[test]
+fn a_misfire_passes_nothing_and_excuses_nothing() {
+    let mut trial = Trial { misfire: Some("it came too late".into()), ..freeze() };
+    assert_eq!(score(&trial, RULES).outcome, Outcome::Skipped);
+    trial.orphans.push(978);
+    assert_eq!(score(&trial, RULES).outcome, Outcome::Failed);
+}

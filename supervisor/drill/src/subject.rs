@@ -1,0 +1,157 @@
+//! The job under drill, run by a `supervisor up` of our own, as its user would run it.
+//!
+//! That `up` ends with the drill, however the drill ends. It takes along a job that it started, and
+//! leaves running one that it only joined.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::io::{self, PipeReader};
+use std::path::PathBuf;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use ringkeeper_core::spec::JobSpec;
+use ringkeeper_host::Home;
+use ringkeeper_host::process::Identity;
+use ringkeeper_proto::operator::Job;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::unix::pipe;
+use tokio::process::{Child, Command};
+use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use crate::Error;
+use crate::watch::{Lookout, controller, has_ended, traffic};
+
+/// What a rank prints when a result that it has checked is wrong.
+const WRONG_RESULT: &str = "WRONG RESULT";
+const LAST_LINES: usize = 20;
+
+/// How to run `supervisor up`.
+pub struct Up {
+    pub program: PathBuf,
+    /// The job file, and the flags.
+    pub arguments: Vec<OsString>,
+}
+
+pub(crate) struct Subject {
+    pub run: u64,
+    up: Option<Identity>,
+    /// How `up` ended, and its last lines.
+    ending: JoinHandle<(Option<ExitStatus>, String)>,
+    watchers: JoinSet<()>,
+}
+
+impl Subject {
+    /// Returns once the controller has the job.
+    pub async fn start(
+        home: &Home,
+        up: &Up,
+        spec: &JobSpec,
+        lookout: &Lookout,
+    ) -> Result<Self, Error> {
+        lookout.change(|view, _| view.begin(Job::default()));
+        let (child, output) = spawn(home, up)?;
+        let identity = child.id().and_then(Identity::of);
+        let output = pipe::Receiver::from_owned_fd(output.into())?;
+        let ending = tokio::spawn(attend(child, output, lookout.clone()));
+        let mut subject = Self { run: 0, up: identity, ending, watchers: JoinSet::new() };
+
+        let mut api = controller::connect(home);
+        let job = loop {
+            let jobs = controller::status(&mut api).await.unwrap_or_default().jobs;
+            if let Some(job) = jobs.into_iter().find(|job| job.name == spec.name && !has_ended(job))
+            {
+                break job;
+            } else if subject.ending.is_finished() {
+                return Err(subject.autopsy().await);
+            }
+            sleep(controller::POLL).await;
+        };
+        subject.run = job.run;
+        if !subject.ending.is_finished() {
+            lookout.change(|view, _| view.begin(job));
+        }
+        subject.watchers.spawn(controller::follow(api.clone(), subject.run, lookout.clone()));
+        subject.watchers.spawn(controller::poll(
+            api,
+            subject.run,
+            spec.serve.is_none(),
+            lookout.clone(),
+        ));
+        Ok(subject)
+    }
+
+    pub fn drive_traffic(&mut self, home: &Home, spec: &JobSpec, lookout: &Lookout) {
+        for stream in 0..traffic::STREAMS {
+            self.watchers.spawn(traffic::drive(
+                home.clone(),
+                traffic::api_key(spec),
+                stream,
+                lookout.clone(),
+            ));
+        }
+    }
+
+    /// Why a job ended before it could be drilled.
+    pub async fn autopsy(mut self) -> Error {
+        match (&mut self.ending).await.unwrap_or_default() {
+            (Some(status), said) if status.code() == Some(2) => {
+                Error::Refused(said.trim_start_matches("error: ").into())
+            }
+            (_, said) => Error::NeverRan(format!("it ended before the first fault:\n{said}")),
+        }
+    }
+
+    /// Returns whether `up` has ended within `limit`.
+    pub async fn end(mut self, limit: Duration) -> bool {
+        self.watchers.abort_all();
+        self.up.take().inspect(|up| up.signal(Signal::TERM));
+        timeout(limit, &mut self.ending).await.is_ok()
+    }
+}
+
+impl Drop for Subject {
+    fn drop(&mut self) {
+        self.up.take().inspect(|up| up.signal(Signal::TERM));
+    }
+}
+
+fn spawn(home: &Home, up: &Up) -> io::Result<(Child, PipeReader)> {
+    let (output, its_end) = io::pipe()?;
+    let mut command = Command::new(&up.program);
+    command.arg("up").args(&up.arguments).env(Home::VARIABLE, home.root());
+    // Ctrl-C is for the drill, which first undoes its fault.
+    command.process_group(0).stdin(Stdio::null()).stdout(its_end.try_clone()?).stderr(its_end);
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+    Ok((command.spawn()?, output))
+}
+
+/// Reads all that the ranks print, on whatever machine, until `up` ends.
+async fn attend(
+    mut up: Child,
+    output: pipe::Receiver,
+    lookout: Lookout,
+) -> (Option<ExitStatus>, String) {
+    let (mut lines, mut last) = (BufReader::new(output).split(b'\n'), VecDeque::new());
+    while let Ok(Some(line)) = lines.next_segment().await {
+        let line = format!("{:.500}", String::from_utf8_lossy(&line));
+        if line.contains(WRONG_RESULT) {
+            lookout.change(|view, _| view.note_wrong_result(line.clone()));
+        }
+        last.push_back(line);
+        if last.len() > LAST_LINES {
+            last.pop_front();
+        }
+    }
+    let status = up.wait().await.ok();
+    // A lone controller leaves with its last job, perhaps before we have heard how that ended.
+    lookout.change(|view, _| {
+        if !has_ended(&view.job) {
+            (view.job.state, view.job.reason) = ("stopped".into(), last.back().cloned());
+        }
+    });
+    (status, Vec::from(last).join("\n"))
+}

@@ -1,0 +1,176 @@
+//! The drill's own streams through a job's gateway. Each asks one question again and again, and
+//! must always get the text that it got undisturbed.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use reqwest::header::AUTHORIZATION;
+use reqwest::redirect::Policy;
+use reqwest::{Client, Response};
+use ringkeeper_core::spec::{JobSpec, KeySource};
+use ringkeeper_host::Home;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{Lookout, View};
+use crate::dispatch::is_here;
+
+pub(crate) const STREAMS: usize = 2;
+/// The answers that a stream gets before any fault: one to learn, and one to see that it repeats.
+pub(crate) const REHEARSALS: u64 = 2;
+const PROMPTS: [&str; STREAMS] = [
+    "Counting upwards: 101, 102, 103, 104, 105, 106, 107, 108,",
+    "Day 1: rain. Day 2: sun. Day 3: rain. Day 4: sun. Day 5:",
+];
+const TOKENS: u32 = 24;
+const LONGEST_REPLY: usize = 1 << 20;
+const RETRY_AFTER: Duration = Duration::from_millis(50);
+/// A gateway that lives sends a comment every 10 s, but holds a new request for up to 5 minutes.
+const SILENT_FOR: Duration = Duration::from_secs(330);
+
+/// Where the gateway is, unless it listens only on the loopback of another machine.
+pub(crate) fn gateway(home: &Home, view: &View) -> Option<SocketAddr> {
+    let mut address: SocketAddr = view.job.url.as_ref()?.strip_prefix("http://")?.parse().ok()?;
+    let head = &view.job.ranks.first()?.node;
+    if address.ip().is_unspecified() {
+        let node = view.status.as_ref()?.0.nodes.iter().find(|node| node.name == *head)?;
+        address.set_ip(node.address.parse().ok()?);
+    }
+    (!address.ip().is_loopback() || is_here(home, head)).then_some(address)
+}
+
+/// The first of the gateway's own keys.
+pub(crate) fn api_key(spec: &JobSpec) -> Option<String> {
+    let keys = match spec.serve.as_ref()?.api_keys.as_ref()? {
+        KeySource::Variable(name) => spec
+            .env
+            .get(name)
+            .and_then(|it| it.literal())
+            .map(String::from)
+            .or_else(|| std::env::var(name).ok()),
+        KeySource::File(path) => std::fs::read_to_string(path).ok(),
+    };
+    keys?.trim_start_matches('\u{feff}').split_whitespace().next().map(String::from)
+}
+
+/// What is wrong with an answer, if anything.
+pub(crate) fn compare(expected: &str, text: &str) -> Option<String> {
+    (text != expected)
+        .then(|| format!("an answer was {text:?}, and undisturbed it is {expected:?}"))
+}
+
+pub(crate) async fn drive(home: Home, api_key: Option<String>, stream: usize, lookout: Lookout) {
+    // We speak no TLS, but a client cannot be built without a provider.
+    #[allow(deprecated, reason = "the alternative, aws-lc, is a long C build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let client = Client::builder().no_proxy().tls_certs_only([]).read_timeout(SILENT_FOR);
+    let bearer = api_key.and_then(|key| format!("Bearer {key}").parse().ok());
+    let headers = bearer.map(|value| (AUTHORIZATION, value)).into_iter().collect();
+    let client = client.default_headers(headers).redirect(Policy::none()).build();
+    let asker = Asker { client: client.expect("it needs no file"), home, stream, lookout };
+    let finish = |wrong: Option<String>| {
+        asker.lookout.change(|view, _| {
+            view.answers[stream] += 1;
+            wrong.into_iter().for_each(|what| view.note_wrong_result(what));
+        });
+    };
+
+    let expected = asker.answer().await;
+    finish(None);
+    let repeats = asker.answer().await == expected;
+    if !repeats {
+        let note = "Undisturbed answers differ at temperature 0, so their text was not compared.";
+        asker.lookout.change(|view, _| view.note(note.into()));
+    }
+    finish(None);
+    loop {
+        finish(compare(&expected, &asker.answer().await).filter(|_| repeats));
+    }
+}
+
+struct Asker {
+    client: Client,
+    home: Home,
+    stream: usize,
+    lookout: Lookout,
+}
+
+impl Asker {
+    /// Asks until one answer is whole. Under one key, the gateway goes on where it broke off.
+    async fn answer(&self) -> String {
+        let key = format!("drill-{:032x}", fastrand::u128(..));
+        let (mut text, mut has_broken) = (String::new(), false);
+        loop {
+            let Some(address) = self.lookout.read(|view| gateway(&self.home, view)) else {
+                sleep(RETRY_AFTER).await;
+                continue;
+            };
+            match self.attempt(address, &key, &mut text).await {
+                Ok(text) => return text,
+                Err(error) => self.lookout.change(|view, _| {
+                    view.observed.broken_streams += u32::from(!has_broken);
+                    view.last_stream_error = Some(error);
+                }),
+            }
+            has_broken = true;
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    /// `longest` is the most that any attempt has had. Only what goes beyond it is progress.
+    async fn attempt(
+        &self,
+        address: SocketAddr,
+        key: &str,
+        longest: &mut String,
+    ) -> Result<String, String> {
+        let mut response = self.request(address, key).await.map_err(|it| it.to_string())?;
+        let (mut text, mut unread, mut received) = (String::new(), Vec::new(), 0);
+        while let Some(chunk) = response.chunk().await.map_err(|it| it.to_string())? {
+            received += chunk.len();
+            if !response.status().is_success() || received > LONGEST_REPLY {
+                return Err(format!(
+                    "{}: {:.300}",
+                    response.status(),
+                    String::from_utf8_lossy(&chunk)
+                ));
+            }
+            unread.extend(chunk);
+            while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
+                let line: Vec<u8> = unread.drain(..=end).collect();
+                let Some(data) = line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) else {
+                    continue;
+                };
+                if data == b"[DONE]" {
+                    return Ok(text);
+                }
+                let event: Value = serde_json::from_slice(data).map_err(|it| it.to_string())?;
+                if let Some(error) = event.get("error") {
+                    return Err(error.to_string());
+                }
+                text += event["choices"][0]["text"].as_str().unwrap_or_default();
+                if text.len() > longest.len() {
+                    longest.clone_from(&text);
+                    self.lookout.change(|view, now| view.pulse.beat(now, 1));
+                }
+            }
+        }
+        Err("the answer ended without [DONE]".into())
+    }
+
+    async fn request(&self, address: SocketAddr, key: &str) -> reqwest::Result<Response> {
+        let models = self.client.get(format!("http://{address}/v1/models")).send().await?;
+        let models: Value = serde_json::from_slice(&models.bytes().await?).unwrap_or_default();
+        let body = json!({
+            "model": models["data"][0]["id"].as_str().unwrap_or("any"),
+            "prompt": PROMPTS[self.stream],
+            "max_tokens": TOKENS,
+            "temperature": 0,
+            "stream": true,
+        });
+        let request = self.client.post(format!("http://{address}/v1/completions"));
+        let request =
+            request.header("Content-Type", "application/json").header("Idempotency-Key", key);
+        request.body(body.to_string()).send().await
+    }
+}
