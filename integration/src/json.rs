@@ -34,6 +34,7 @@ pub struct Job {
     pub gateway_pid: Option<u32>,
     pub ranks: Vec<Rank>,
     pub checkpoint: Option<Checkpoint>,
+    pub warnings: Vec<String>,
 }
 
 impl Job {

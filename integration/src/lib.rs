@@ -2,6 +2,7 @@
 //!
 //! It knows the product only as a user's script would: by its commands and their JSON.
 
+pub mod docker;
 pub mod etcd;
 pub mod json;
 mod lab;

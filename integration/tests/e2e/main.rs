@@ -1,13 +1,16 @@
 //! The product as its users meet it: real processes, real signals.
 
+mod alarms;
 mod checkpoint_commands;
 mod checkpointed_jobs;
 mod cluster;
+mod containers;
 mod daemons;
 mod diagnosis;
 mod drills;
 mod engines;
 mod job_files;
+mod launching;
 mod lifetime;
 mod machines;
 mod nccl;

@@ -54,6 +54,9 @@ impl Gpus {
         for Reading { gpu, pids, .. } in readings {
             for key @ (_, pid) in pids.iter().map(|pid| (gpu.index, *pid)) {
                 let holder = kept.iter().find(|it| it.has_member(pid));
+                if holder.is_some() && !before.contains_key(&key) {
+                    tracing::info!("pid {pid} uses GPU {}", gpu.index);
+                }
                 let holder = holder.map(|it| (gpu.clone(), it.token)).or(before.remove(&key));
                 self.holders.extend(holder.map(|holder| (key, holder)));
             }

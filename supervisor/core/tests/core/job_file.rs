@@ -85,6 +85,23 @@ fn each_mistake_has_its_place_and_its_fix() {
             "2:16: `serve.listen` would let anyone",
             "if you mean that.",
         ),
+        ("memory.floor = 2", "2:16: `memory.floor` must be a size", r#"floor = "2GiB""#),
+        ("on = []", "2:6: `on` names fewer nodes", "or lower `nodes`."),
+        ("[container]", "2:1: `container` has no `image`", r#""vllm/vllm-openai""#),
+        ("container.image = 'a/../b'", "2:19: `container.image` must be", r#":latest""#),
+        (
+            "[container]\nimage = 'a'\nmounts = ['b']",
+            "4:11: `container.mounts` must be",
+            r#":/data"]"#,
+        ),
+        ("[role]", "2:1: `role` must be a list of tables", "with its keys below."),
+        ("[[role]]\ncommand = ['y']", "2:1: `role` has no `name`", r#"name = "worker""#),
+        ("[[role]]\nname = 'a'\ncommand = ['y']", "1:11: `command` cannot stand", "of its own."),
+        (
+            "[[role]]\nname = 'rpc'\ncommand = ['{endpoints.rcp}']",
+            "4:12: the job has no role",
+            "`rpc`?",
+        ),
         ("name = x", "2:8: ", "lists in [brackets]."),
         ("name =\u{a0}'x'", "2:7: ", "U+00A0. Type it again as a plain space or quote."),
     ];

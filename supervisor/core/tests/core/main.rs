@@ -1,7 +1,11 @@
 //! Stories told to the state machine, in which no time passes but what they say.
 
 mod blame;
+mod evidence;
 mod job_file;
 mod nodes;
+mod pace;
+mod rings;
+mod roles;
 mod stage;
 mod store;

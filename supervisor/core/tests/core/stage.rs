@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ringkeeper_core::signal::{Ending, Exit, Peer, Process, Report};
+use ringkeeper_core::signal::{Ending, Exit, Gateway, Peer, Process, Report};
 use ringkeeper_core::spec::{JobFile, Setting};
 use ringkeeper_core::{
-    Cluster, Command, Incident, Input, JobStatus, Kind, Ledger, NodeName, Now, Origin, Part, Rank,
-    RunId,
+    Cluster, Command, Incident, Input, JobStatus, Kind, Launch, Ledger, NodeName, Now, Origin,
+    Part, Rank, RunId,
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -29,8 +29,12 @@ pub struct Stage {
 impl Stage {
     /// Runs `job` for a second, by when it has started if it can.
     pub fn new(nodes: usize, job: &str) -> Self {
-        let node =
-            |n| Report { name: name(n), free_ports: (1000..1100).collect(), ..Report::default() };
+        let node = |n| Report {
+            name: name(n),
+            address: format!("10.0.0.{n}"),
+            free_ports: (1000..1100).collect(),
+            ..Report::default()
+        };
         let mut stage = Self {
             cluster: Cluster::new(Ledger::default()),
             now: Duration::ZERO,
@@ -42,7 +46,8 @@ impl Stage {
             last_pid: 99,
         };
         stage.pass(0.1);
-        let file = JobFile::parse(&format!("command = ['x']\n{job}"), &Setting::default()).unwrap();
+        let command = if job.contains("[[role]]") { "" } else { "command = ['x']" };
+        let file = JobFile::parse(&format!("{command}\n{job}"), &Setting::default()).unwrap();
         stage.cluster.submit(file.spec, Origin::default()).unwrap();
         stage.pass(1.0);
         stage
@@ -64,6 +69,15 @@ impl Stage {
 
     pub fn command(&mut self, command: Command) {
         self.step(Input::Command(command));
+    }
+
+    pub fn gateway_says(&mut self, news: Gateway) {
+        self.step(Input::Gateway(RUN, news));
+    }
+
+    /// What a node is told to run.
+    pub fn launches(&self, node: usize) -> Vec<Launch> {
+        self.cluster.orders(&name(node)).launches
     }
 
     /// The newest process of a rank.
@@ -138,7 +152,7 @@ impl Stage {
     }
 
     fn obey(&mut self, node: usize) {
-        let launches = self.cluster.orders(&name(node)).launches;
+        let launches = self.launches(node);
         let wanted: Vec<_> =
             launches.iter().filter(|it| it.stop_within.is_none()).map(|it| it.slot).collect();
         for (_, process) in
@@ -159,6 +173,6 @@ pub fn name(node: usize) -> NodeName {
     NodeName(format!("n{node}"))
 }
 
-fn exit(how: Ending, ordered: bool) -> Exit {
+pub fn exit(how: Ending, ordered: bool) -> Exit {
     Exit { how, ordered, age: Duration::ZERO, last_lines: Vec::new() }
 }

@@ -1,0 +1,115 @@
+//! Jobs of several commands, and what comes before a launch.
+
+use ringkeeper_core::signal::Ending;
+use ringkeeper_core::{JobState, Kind, Part};
+
+use crate::stage::{Stage, exit};
+
+const SERVER_AND_WORKERS: &str = "
+    nodes = 3
+    timeouts.startup = '5s'
+    [[role]]
+    name = 'rpc'
+    on = 'workers'
+    ready = 'port'
+    command = ['worker', '{port}', '{node_rank}']
+    [[role]]
+    name = 'server'
+    on = 'head'
+    command = ['server', '{endpoints.rpc}']";
+
+fn commands(stage: &Stage) -> Vec<String> {
+    (0..stage.nodes.len())
+        .flat_map(|it| stage.launches(it))
+        .map(|it| it.command.join(" "))
+        .collect()
+}
+
+fn started() -> Stage {
+    let mut stage = Stage::new(3, SERVER_AND_WORKERS);
+    (stage.rank(1).listens, stage.rank(2).listens) = (true, true);
+    stage.pass(1.0);
+    stage
+}
+
+#[test]
+fn a_role_starts_once_all_of_the_one_before_listen_and_is_told_where() {
+    let mut stage = Stage::new(3, SERVER_AND_WORKERS);
+    stage.rank(2).listens = true;
+    stage.pass(1.0);
+    assert_eq!(commands(&stage), ["worker 1001 1", "worker 1002 2"]);
+
+    let stage = started();
+    assert_eq!(commands(&stage)[0], "server 10.0.0.1:1001,10.0.0.2:1002");
+    let roles: Vec<_> = stage.job().ranks.into_iter().map(|rank| rank.role).collect();
+    assert_eq!((stage.job().state, roles.join(" ")), (JobState::Running, "server rpc rpc".into()));
+}
+
+#[test]
+fn only_the_rank_that_does_not_listen_is_blamed() {
+    let mut stage = Stage::new(3, SERVER_AND_WORKERS);
+    stage.rank(1).listens = true;
+    stage.pass(4.5);
+    assert_eq!(stage.blames(), [(Kind::StartFailed, vec![2])]);
+}
+
+#[test]
+fn a_restart_keeps_the_order_and_the_last_role_alone_decides_success() {
+    let mut stage = started();
+    stage.exit(2, Ending::Signal(9));
+    stage.pass(1.0);
+    assert!(commands(&stage).iter().all(|command| command.starts_with("worker")));
+
+    let mut stage = started();
+    stage.exit(0, Ending::SUCCESS);
+    stage.pass(1.0);
+    assert_eq!(stage.job().state, JobState::Succeeded);
+}
+
+#[test]
+fn the_hook_runs_before_every_launch_and_its_failure_is_tried_again() {
+    let mut stage = Stage::new(1, "before_launch = ['hook']");
+    let end_hook = |stage: &mut Stage, code| {
+        assert_eq!(commands(stage), ["hook"]);
+        let slot = stage.launches(0)[0].slot;
+        assert_eq!(slot.part, Part::BeforeLaunch);
+        stage.nodes[0].processes.get_mut(&slot).unwrap().exit =
+            Some(exit(Ending::Code(code), false));
+        stage.pass(2.0);
+    };
+    end_hook(&mut stage, 0);
+    assert_eq!(commands(&stage), ["x"]);
+    stage.exit(0, Ending::Signal(9));
+    stage.pass(0.3);
+    end_hook(&mut stage, 1);
+    assert_eq!(stage.last_incident().kind, Kind::StartFailed);
+    end_hook(&mut stage, 0);
+    assert_eq!(stage.job().state, JobState::Running);
+}
+
+#[test]
+fn a_pinned_job_takes_its_nodes_in_order_and_waits_for_them() {
+    assert_eq!(Stage::new(3, "nodes = 2\non = ['n2', 'n0']").ring(), "n2 n0");
+    let waiting = Stage::new(3, "on = ['far']").job();
+    assert_eq!(waiting.reason.unwrap(), "it needs 1 node, but far has not joined");
+}
+
+#[test]
+fn a_limit_is_never_refilled_and_a_first_line_failure_has_a_budget_of_its_own() {
+    let restarts = |job, how: Ending, step| {
+        let mut stage = Stage::new(1, job);
+        for round in 1..=10 {
+            stage.rank(0).step = Some(step * round);
+            stage.exit(0, how.clone());
+            stage.pass(5.0);
+            if stage.job().state == JobState::Failed {
+                return round - 1;
+            }
+        }
+        10
+    };
+    assert_eq!(restarts("restart.limit = 7", Ending::Code(1), 1), 7);
+    assert_eq!(restarts("restart.start_budget = 1", Ending::Code(1), 0), 1);
+    assert_eq!(restarts("restart.start_budget = 1", Ending::Signal(9), 0), 5);
+    assert_eq!(restarts("restart.start_budget = 0", Ending::Code(1), 1), 10);
+}
