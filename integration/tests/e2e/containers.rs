@@ -9,10 +9,8 @@ use serde_json::{Value, json};
 
 use crate::shell_job;
 
-/// The limits are lowered, since a Docker that is itself confined cannot raise them.
 fn contained(job: &str, image: &Image) -> String {
-    let limits = "ulimits = { memlock = 65536, stack = 8388608 }";
-    format!("{job}\n[container]\nimage = '{}'\n{limits}\n", image.name)
+    format!("{job}\n[container]\nimage = '{}'\n", image.name)
 }
 
 fn await_no_container(image: &Image) {
@@ -50,7 +48,7 @@ fn a_stopped_child_is_found_and_no_container_outlives_its_keeper_or_its_command(
     let (image, lab) = (Image::import(&[]), Lab::new());
     let script = "cat $TRITON_CACHE_DIR; echo kept > $TRITON_CACHE_DIR; sleep 600 & echo $MINE-$OTHER-up; wait";
     let job = contained(&(shell_job(1, script) + "timeouts.silent = '1s'"), &image);
-    lab.write("supervisor.toml", job + "inherit = ['MINE']");
+    lab.write("supervisor.toml", job + "inherit = ['MINE']\nulimits.memlock = 65536");
     let mut command = lab.command(["up"]);
     command.envs([("MINE", "mine"), ("OTHER", "other")]);
     let up = lab.spawn(command);
@@ -61,6 +59,7 @@ fn a_stopped_child_is_found_and_no_container_outlives_its_keeper_or_its_command(
     let host = &facts[0]["HostConfig"];
     assert_eq!([&host["NetworkMode"], &host["IpcMode"]], ["host", "host"]);
     assert_eq!(host["Ulimits"][0], json!({"Name": "memlock", "Soft": 65536, "Hard": 65536}));
+    assert_eq!(host["Ulimits"][1]["Soft"], 64 << 20);
 
     let child = ringkeeper_host::process::descendants(shell)[0];
     freeze(child);

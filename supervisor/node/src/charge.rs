@@ -147,7 +147,6 @@ impl Launcher {
         }
         // The socket is made anew by each daemon, so it is its folder that must be seen inside.
         let shared = store.map(Into::into).into_iter().chain([self.home.node_folder(&self.node)]);
-        let plugin = self.plugin();
         let site = Site {
             name: format!("ringkeeper-{token}"),
             mark: self.container_mark(token),
@@ -156,7 +155,8 @@ impl Launcher {
             env: own.clone(),
             folder,
             shared: shared.collect(),
-            plugin: plugin.as_deref(),
+            programs: self.plugin().into_iter().collect(),
+            supervisor: &self.program,
             cache: self.home.cache(&launch.job),
             gpus: self.has_gpus.then_some(&launch.gpus),
         };

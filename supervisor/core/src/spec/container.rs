@@ -51,11 +51,8 @@ pub(super) fn read(root: &Table, folder: &Path) -> Result<Option<Container>, Spe
     let no_image =
         || whole.error("has no `image`", r#"Add one, for example: image = "vllm/vllm-openai""#);
 
-    // RDMA pins its buffers, and NCCL wants a large stack once that is unlimited.
-    let mut ulimits = BTreeMap::from([("memlock".into(), -1), ("stack".into(), 64 << 20)]);
-    for (name, value) in table.table("ulimits")?.values() {
-        ulimits.insert(name.into(), limit(&value)?);
-    }
+    let ulimits = table.table("ulimits")?;
+    let ulimits = ulimits.values().map(|(name, value)| Ok((name.into(), limit(&value)?)));
     let mounts = |it: &Value| it.list(r#"["/data:/data:ro"]"#, |it| mount(it, folder));
     let inherit = table.read("inherit", |it| it.list(r#"["HF_TOKEN"]"#, Value::text))?;
     Ok(Some(Container {
@@ -65,7 +62,7 @@ pub(super) fn read(root: &Table, folder: &Path) -> Result<Option<Container>, Spe
             .unwrap_or_default(),
         has_gpus: (table.read("gpus", |it| it.one_of(&[("all", true), ("none", false)]))?)
             .unwrap_or(true),
-        ulimits,
+        ulimits: ulimits.collect::<Result<_, SpecError>>()?,
         entrypoint: table.read("entrypoint", entrypoint)?.unwrap_or(Some(Vec::new())),
         inherit: inherit.unwrap_or(vec!["HF_TOKEN".into()]),
         user: table.read("user", Value::text)?,

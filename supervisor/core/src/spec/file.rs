@@ -9,14 +9,16 @@ use toml::de::DeTable;
 
 use super::error::{SpecError, suggest};
 use super::table::{Source, Table, Value};
-use super::{Intent, JobSpec, Template, Timeouts, Topology, container, file_name, role, serve};
+use super::{
+    Intent, JobSpec, Template, Timeouts, Topology, container, file_name, performance, role, serve,
+};
 use crate::NodeName;
 
 pub const LARGEST_FILE: usize = 256 << 10;
 const MOST_NODES: u32 = 1024;
 const MOST_RANKS_PER_NODE: u32 = 64;
 
-pub(super) const KEYS: [&str; 20] = [
+pub(super) const KEYS: [&str; 21] = [
     "name",
     "command",
     "prepare",
@@ -37,6 +39,7 @@ pub(super) const KEYS: [&str; 20] = [
     "container",
     "memory",
     "nccl",
+    "performance",
 ];
 
 /// What a job file is read against.
@@ -85,11 +88,7 @@ impl JobFile {
         let root = |vars, roles| Table::root(Source { text, vars, roles }, document.get_ref());
         let vars = vars(&root(&setting.vars, &[]).table("vars")?, text, setting)?;
         let roles = role::names(&root(&vars, &[]))?;
-        let root = root(&vars, &roles);
-        if let Some(table) = root.get("performance") {
-            return Err(table.error("is not supported by this release", "Remove that table."));
-        }
-        let root = root.only(&KEYS)?;
+        let root = root(&vars, &roles).only(&KEYS)?;
 
         let main_role = root.tables("role")?.pop();
         let places = [
@@ -154,7 +153,12 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
         "evict_stragglers",
     ])?;
     let restarts = |key| restart.read(key, |it| it.count(0..=1_000_000));
-    let (memory, nccl) = (root.table("memory")?, root.table("nccl")?);
+    let nccl = root.table("nccl")?.only(&["plugin", "require_rdma"])?;
+    let mut env = env(&root.table("env")?)?;
+    if nccl.read("require_rdma", Value::switch)? == Some(true) {
+        // NCCL then fails where it would have fallen back to sockets.
+        env.entry("NCCL_NET".into()).or_insert(Template::from_text("IB"));
+    }
     let store = match root.table("checkpoint")?.only(&["store"])?.read("store", store)? {
         Some(url) if url.contains("://") => url,
         Some(relative) => folder.join(relative).display().to_string(),
@@ -173,14 +177,19 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
         gpus_per_rank: root.read("gpus_per_rank", |it| it.count(0..=64))?.unwrap_or(0),
         topology: root.read("topology", |it| it.one_of(&topologies))?.unwrap_or(Topology::Mesh),
         intent: root.read("intent", |it| it.one_of(&intents))?.unwrap_or(usual_intent),
-        env: env(&root.table("env")?)?,
+        env,
         timeouts: timeouts(root.table("timeouts")?)?,
         restart_budget: restarts("budget")?.unwrap_or(5),
         checkpoint_store: store,
         serve,
+        performance: performance::read(root.table("performance")?, folder)?,
         container: container::read(root, folder)?,
-        memory_floor: memory.only(&["floor"])?.read("floor", Value::bytes)?.unwrap_or(0),
-        is_plugin_off: nccl.only(&["plugin"])?.read("plugin", Value::switch)? == Some(false),
+        memory_floor: root
+            .table("memory")?
+            .only(&["floor"])?
+            .read("floor", Value::bytes)?
+            .unwrap_or(0),
+        is_plugin_off: nccl.read("plugin", Value::switch)? == Some(false),
         restarts_warm: restart.read("warm", |it| warmth(it, root))? == Some(true),
         restart_limit: restarts("limit")?,
         start_budget: restarts("start_budget")?,

@@ -3,6 +3,7 @@
 mod container;
 mod error;
 mod file;
+mod performance;
 mod role;
 mod serve;
 mod table;
@@ -14,6 +15,7 @@ use std::time::Duration;
 pub use container::{Container, Mount};
 pub use error::SpecError;
 pub use file::{JobFile, LARGEST_FILE, Setting, decode};
+pub use performance::*;
 pub(crate) use role::Post;
 pub use role::{Reach, Role};
 use serde::{Deserialize, Serialize};
@@ -55,6 +57,8 @@ pub struct JobSpec {
     #[serde(default)]
     pub on: Vec<NodeName>,
     pub container: Option<Container>,
+    #[serde(default)]
+    pub performance: Performance,
     /// A node ends the job's ranks once it has fewer bytes than this available.
     #[serde(default)]
     pub memory_floor: u64,

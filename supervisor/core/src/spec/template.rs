@@ -94,6 +94,10 @@ impl Template {
         Ok(template)
     }
 
+    pub(super) fn from_text(text: &str) -> Self {
+        Self(vec![Piece::Text(text.into())])
+    }
+
     fn push_text(&mut self, text: &str) {
         match self.0.last_mut() {
             Some(Piece::Text(last)) => last.push_str(text),

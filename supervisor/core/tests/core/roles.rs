@@ -98,7 +98,7 @@ fn a_pinned_job_takes_its_nodes_in_order_and_waits_for_them() {
 fn a_limit_is_never_refilled_and_a_first_line_failure_has_a_budget_of_its_own() {
     let restarts = |job, how: Ending, step| {
         let mut stage = Stage::new(1, job);
-        for round in 1..=10 {
+        for round in 1..=10_u64 {
             stage.rank(0).step = Some(step * round);
             stage.exit(0, how.clone());
             stage.pass(5.0);

@@ -8,8 +8,9 @@ use std::future::pending;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use bollard::container::LogOutput;
+use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::errors::Error;
+use bollard::models::ContainerCreateBody;
 use bollard::query_parameters::{
     AttachContainerOptions, CreateContainerOptions, KillContainerOptions,
 };
@@ -98,14 +99,14 @@ async fn run(
 
     // From here on nothing is cancelled, or a container could appear after its removal.
     let name = recipe.name.as_str();
-    docker::mark(recipe).map_err(|error| format!("cannot note its container: {error}"))?;
-    let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
-    docker.create_container(Some(options), recipe.body.clone()).await.map_err(explain)?;
-    let options =
-        AttachContainerOptions { stream: true, stdout: true, stderr: true, ..Default::default() };
-    let output = docker.attach_container(name, Some(options)).await.map_err(explain)?.output;
-    let output = tokio::spawn(forward(output, pipes));
-    docker.start_container(name, None).await.map_err(explain)?;
+    let mut output = create_and_start(&docker, recipe, recipe.body_for_rdma()).await;
+    if output.as_ref().is_err_and(|error| error.contains("rlimit")) {
+        let warning = "warning: this Docker may not raise memlock or stack, so RDMA may not work\n";
+        let _ = pipes[1].write_all(warning.as_bytes()).await;
+        remove_marked(recipe.mark.clone()).await;
+        output = create_and_start(&docker, recipe, recipe.body.clone()).await;
+    }
+    let output = tokio::spawn(forward(output?.output, pipes));
 
     let init = find_init(&docker, name).await;
     let announce_and_obey = async {
@@ -121,6 +122,22 @@ async fn run(
     };
     let _ = timeout(LAG, output).await;
     Ok(ending)
+}
+
+async fn create_and_start(
+    docker: &Docker,
+    recipe: &Recipe,
+    body: ContainerCreateBody,
+) -> Result<AttachContainerResults, String> {
+    let name = recipe.name.as_str();
+    docker::mark(recipe).map_err(|error| format!("cannot note its container: {error}"))?;
+    let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
+    docker.create_container(Some(options), body).await.map_err(explain)?;
+    let options =
+        AttachContainerOptions { stream: true, stdout: true, stderr: true, ..Default::default() };
+    let output = docker.attach_container(name, Some(options)).await.map_err(explain)?;
+    docker.start_container(name, None).await.map_err(explain)?;
+    Ok(output)
 }
 
 /// Docker's own first process, which passes signals on and reaps.

@@ -15,6 +15,8 @@ use ringkeeper_proto::env;
 use serde::{Deserialize, Serialize};
 
 const RDMA_DEVICES: &str = "/dev/infiniband";
+/// RDMA pins its buffers, and NCCL wants a large stack.
+const RDMA_LIMITS: [(&str, i64); 2] = [("memlock", -1), ("stack", 64 << 20)];
 const COMPILE_CACHES: [(&str, &str); 5] = [
     ("VLLM_CACHE_ROOT", "vllm"),
     ("TRITON_CACHE_DIR", "triton"),
@@ -44,7 +46,10 @@ pub(crate) struct Site<'a> {
     pub folder: &'a Path,
     /// Files and folders that `env` names, and which keep their paths inside.
     pub shared: Vec<PathBuf>,
-    pub plugin: Option<&'a Path>,
+    /// The same, but not to be written to.
+    pub programs: Vec<PathBuf>,
+    /// For `doctor` and the Python hook, which run inside.
+    pub supervisor: &'a Path,
     pub cache: PathBuf,
     /// `None` on a node that has none. Empty for all.
     pub gpus: Option<&'a [String]>,
@@ -70,11 +75,6 @@ impl Recipe {
         }
 
         let rdma = Path::new(RDMA_DEVICES).exists().then(|| RDMA_DEVICES.to_owned());
-        let ulimit = |(name, limit): (&String, &i64)| ResourcesUlimits {
-            name: Some(name.clone()),
-            soft: Some(*limit),
-            hard: Some(*limit),
-        };
         let host = HostConfig {
             network_mode: Some("host".into()),
             ipc_mode: Some("host".into()),
@@ -82,7 +82,7 @@ impl Recipe {
             init: Some(true),
             privileged: Some(table.is_privileged),
             cap_add: Some(vec!["IPC_LOCK".into()]),
-            ulimits: Some(table.ulimits.iter().map(ulimit).collect()),
+            ulimits: Some(table.ulimits.iter().map(|(name, it)| ulimit(name, *it)).collect()),
             devices: Some(table.devices.iter().chain(&rdma).map(|it| device(it)).collect()),
             device_requests: gpus.map(|gpus| vec![request(gpus)]),
             mounts: Some(mounts),
@@ -113,6 +113,18 @@ impl Recipe {
         self.body.image.as_deref().unwrap_or_default()
     }
 
+    /// With the limits that RDMA needs, where the job sets none of its own.
+    pub fn body_for_rdma(&self) -> ContainerCreateBody {
+        let mut body = self.body.clone();
+        let limits = body.host_config.get_or_insert_default().ulimits.get_or_insert_default();
+        for (name, limit) in RDMA_LIMITS {
+            if limits.iter().all(|it| it.name.as_deref() != Some(name)) {
+                limits.push(ulimit(name, limit));
+            }
+        }
+        body
+    }
+
     pub fn add_desk(&mut self, page: Option<&Path>, notes: Option<&Path>) {
         let places = [
             (page, "/ringkeeper/page", env::PAGE, "/ringkeeper/page"),
@@ -140,9 +152,10 @@ fn mounts(table: &Container, site: &mut Site) -> Result<Vec<Mount>, String> {
             mount(path, &text(path), false);
         }
     }
-    if let Some(plugin) = site.plugin {
-        mount(plugin, &text(plugin), true);
+    for program in &site.programs {
+        mount(program, &text(program), true);
     }
+    mount(site.supervisor, "/usr/local/bin/supervisor", true);
 
     let mut default = |name: &str, value| _ = site.env.entry(name.into()).or_insert(value);
     let models = site.outside.get("HF_HOME").map(PathBuf::from);
@@ -180,6 +193,10 @@ fn bind(outside: &Path, inside: &str, is_read_only: bool) -> Mount {
         read_only: Some(is_read_only),
         ..Mount::default()
     }
+}
+
+fn ulimit(name: &str, limit: i64) -> ResourcesUlimits {
+    ResourcesUlimits { name: Some(name.into()), soft: Some(limit), hard: Some(limit) }
 }
 
 fn device(path: &str) -> DeviceMapping {
