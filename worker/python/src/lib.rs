@@ -1,1 +1,37 @@
-//! The native half of the Python SDK.
+//! The native half of the Python SDK. Users call the `ringkeeper` package beside this, never this.
+
+mod checkpoints;
+mod report;
+mod ring;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+pyo3::create_exception!(
+    ringkeeper,
+    CheckpointError,
+    PyRuntimeError,
+    "A checkpoint could not be saved or restored. No committed one was harmed."
+);
+
+#[pymodule]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::CheckpointError;
+    #[pymodule_export]
+    use super::checkpoints::Checkpointer;
+    #[pymodule_export]
+    use super::report::{Busy, step};
+    #[pymodule_export]
+    use super::ring::{Epoch, run};
+
+    /// A save that fails in the background has only a warning to say so.
+    #[pymodule_init]
+    fn show_warnings(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time();
+        let _ = log.with_max_level(tracing_subscriber::filter::LevelFilter::WARN).try_init();
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+"""Recovery in place: survivors keep their process, and form a new process group."""
+
+import contextlib
+import gc
+import importlib
+import os
+import re
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, Generic, TypeVar
+
+from . import _native, _progress
+from ._progress import RingBroken, check_ring
+
+_T = TypeVar("_T")
+#: gloo raises a plain RuntimeError, and so does a checkpoint that it failed under.
+_OF_A_COLLECTIVE = re.compile(r"gloo|NCCL|by peer")
+#: As long as a fresh process might take. The supervisor's own timeouts come first.
+_FORM_WITHIN = timedelta(minutes=30)
+
+
+class Ring:
+    """This rank's place in one formation of the job. The default process group is its own."""
+
+    def __init__(self, epoch: _native.Epoch, connections: "_Connections") -> None:
+        self.rank, self.size = epoch.rank, epoch.size
+        #: Rises with each recovery, and may skip numbers.
+        self.epoch = epoch.number
+        self._connections = connections
+
+    def new_group(self, ranks: list[int], **options: Any) -> Any:
+        """`torch.distributed.new_group`, for a group that is aborted with this ring."""
+        with self._connections.collecting():
+            return _distributed().new_group(ranks, **options)
+
+
+def run(work: Callable[[Ring], _T], backend: str | None = None) -> _T:
+    """Calls `work` with a new default process group after each fault, until all ranks return.
+
+    Ranks are interrupted at different steps and one is a new process, so `work` must begin by
+    restoring a checkpoint, and make anew whatever holds a process group, such as DDP. An exception
+    of its own ends this rank, which is then replaced.
+    """
+    # Otherwise torch ends the process when NCCL fails.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    _distributed()
+    return _native.run(lambda epoch: _Attempt(epoch, work, backend))
+
+
+def _distributed() -> Any:
+    return importlib.import_module("torch.distributed")
+
+
+class _Attempt(Generic[_T]):
+    """One epoch. The native loop calls the methods in order, and `close` whatever happens."""
+
+    def __init__(
+        self, epoch: _native.Epoch, work: Callable[[Ring], _T], backend: str | None
+    ) -> None:
+        self._epoch, self._work, self._backend = epoch, work, backend
+        self._host = os.environ.get("MASTER_ADDR", "127.0.0.1")
+        self._store: Any = None
+        self._results: list[_T] = []
+        self._failure: BaseException | None = None
+        self._connections = _Connections()
+        self._is_closed = False
+        self._turn = threading.Lock()
+        _progress.epoch = epoch
+        threading.Thread(target=self._watch, name="ringkeeper", daemon=True).start()
+
+    def open_store(self) -> int:
+        """Each epoch has an empty one, or its ranks would find the addresses of dead peers."""
+        if self._epoch.rank != 0:
+            return 0
+        self._store = self._connect(0)
+        return int(self._store.port)
+
+    def form(self, port: int) -> None:
+        with self._forgiving(), self._connections.collecting():
+            self._store = self._store or self._connect(port)
+            _distributed().init_process_group(
+                self._backend, store=self._store, rank=self._epoch.rank, world_size=self._epoch.size
+            )
+
+    def work(self) -> None:
+        if not self._failure:
+            with self._forgiving():
+                check_ring()
+                self._results.append(self._work(Ring(self._epoch, self._connections)))
+
+    def close(self) -> None:
+        with self._turn:
+            self._is_closed = True
+        _progress.epoch = None
+        if not self._results:
+            self._abort()
+        if _distributed().is_initialized():
+            _distributed().destroy_process_group()
+        self._store = None
+        if self._epoch.is_over(0):
+            # Its traceback holds the old model, which the next attempt will need the room of.
+            self._failure = None
+            gc.collect()
+
+    def result(self) -> _T:
+        if self._results:
+            return self._results[0]
+        raise self._failure or RingBroken
+
+    def _connect(self, port: int) -> Any:
+        is_host = self._epoch.rank == 0
+        return _distributed().TCPStore(
+            self._host, port, self._epoch.size, is_host, _FORM_WITHIN, wait_for_workers=False
+        )
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        """Holds back an error that may only be the echo of a peer's fault."""
+        try:
+            yield
+        except (Exception, RingBroken) as error:
+            is_of_a_collective = isinstance(error, _distributed().DistError) or (
+                isinstance(error, RuntimeError) and _OF_A_COLLECTIVE.search(str(error))
+            )
+            if not is_of_a_collective and not self._epoch.is_over(0):
+                raise
+            self._failure = error
+            # Peers that wait for this rank must fail too.
+            self._abort()
+
+    def _watch(self) -> None:
+        while not self._is_closed:
+            if self._epoch.is_over(0.5):
+                with self._turn:
+                    if not self._is_closed:
+                        self._abort()
+                # Again and again, since more may be connecting.
+                threading.Event().wait(0.1)
+
+    def _abort(self) -> None:
+        self._connections.shut_down()
+        world = _distributed().distributed_c10d._world
+        for group, backends in list(world.pg_backend_config.items()):
+            if "nccl" in backends:
+                group.abort()
+
+
+class _Connections:
+    """The sockets of gloo and of the store. Shutting them down is the only abort that these have."""
+
+    def __init__(self) -> None:
+        self._known: set[tuple[int, str]] = set()
+        self._before: set[tuple[int, str]] | None = None
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        before = self._before = _sockets()
+        try:
+            yield
+        finally:
+            self._known, self._before = self._known | (_sockets() - before), None
+
+    def shut_down(self) -> None:
+        before, present = self._before, _sockets()
+        for descriptor, name in (
+            present & self._known if before is None else present - (before - self._known)
+        ):
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
+                # The number may have gone to another socket meanwhile.
+                if (
+                    os.readlink(f"/proc/self/fd/{copy.fileno()}") == name
+                    and copy.family != socket.AF_UNIX
+                ):
+                    copy.getpeername()  # Fails for a listener, which is left alone.
+                    copy.shutdown(socket.SHUT_RDWR)
+
+
+def _sockets() -> set[tuple[int, str]]:
+    found = set()
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            name = os.readlink(f"/proc/self/fd/{descriptor}")
+            if name.startswith("socket:"):
+                found.add((int(descriptor), name))
+    return found
