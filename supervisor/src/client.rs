@@ -10,7 +10,7 @@ use ringkeeper_proto::machines::machines_client::MachinesClient;
 use ringkeeper_proto::machines::{Invitation, InviteRequest};
 use ringkeeper_proto::operator::operator_client::OperatorClient;
 use ringkeeper_proto::operator::{
-    Incident, IncidentsRequest, Job, NodeRequest, Status, StatusRequest, StopRequest,
+    HoldRequest, Incident, IncidentsRequest, Job, NodeRequest, Status, StatusRequest, StopRequest,
 };
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
@@ -74,6 +74,11 @@ impl<'a> Client<'a> {
         self.call(async |api| api.stop(StopRequest { run, reason: reason.into() }).await)
             .await
             .map(drop)
+    }
+
+    pub async fn hold(&self, run: u64, duration: Duration) -> Result<(), Failure> {
+        let request = HoldRequest { run, duration_ms: duration.as_millis() as u64 };
+        self.call(async |api| api.hold(request).await).await.map(drop)
     }
 
     pub async fn forget(&self, node: &str) -> Result<(), Failure> {

@@ -28,7 +28,8 @@ use crate::machine::etcd::PASSWORD_VARIABLE;
 use crate::machine::{Settings, gpus};
 
 /// Meant for one command, and kept from daemons and ranks.
-pub const SECRET_VARIABLES: [&str; 2] = [TOKEN_VARIABLE, PASSWORD_VARIABLE];
+pub const SECRET_VARIABLES: [&str; 3] =
+    [TOKEN_VARIABLE, PASSWORD_VARIABLE, crate::run::SECRET_VARIABLE];
 /// A daemon's log starts over when it has outgrown this.
 const LARGEST_LOG: i64 = 8 << 20;
 const EXIT_WITHIN: Duration = Duration::from_secs(2);

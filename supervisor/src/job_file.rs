@@ -47,6 +47,17 @@ pub fn load(home: &Home, path: &Path, vars: &Vars) -> Result<Loaded, String> {
     Ok(Loaded { shown: path.into(), setting, file })
 }
 
+/// A job that a command has written, as if it were a file at the absolute `path`.
+pub fn from_text(home: &Home, path: String, text: &str) -> Result<Loaded, SpecError> {
+    let checkpoints = home.checkpoints().display().to_string();
+    let setting = Setting { path, checkpoints, ..Setting::default() };
+    Ok(Loaded {
+        shown: setting.path.clone().into(),
+        file: JobFile::parse(text, &setting)?,
+        setting,
+    })
+}
+
 fn read(path: &Path) -> io::Result<(String, Vec<u8>)> {
     let mut bytes = Vec::new();
     File::open(path)?.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes)?;
@@ -65,6 +76,10 @@ impl Loaded {
     /// Only the first program to run is looked for: `prepare` may be what installs the other.
     pub fn check_program(&self) -> Result<(), String> {
         let spec = self.spec();
+        // It is in the image.
+        if spec.prepare.is_empty() && spec.container.is_some() {
+            return Ok(());
+        }
         let (key, command) = if spec.prepare.is_empty() {
             ("command", &spec.command)
         } else {

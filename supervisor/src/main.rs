@@ -42,7 +42,7 @@ enum Command {
     /// Run a job and follow it, starting whatever it needs
     Up(up::Args),
     /// Run a script as torchrun would, supervised
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Show the jobs, their ranks and the nodes
     Status(status::Args),
     /// List every fault: what it was, who caused it and what was done
@@ -76,6 +76,8 @@ enum Command {
     /// Import, export, list, verify and collect checkpoints
     Checkpoint(checkpoint::Args),
     #[command(flatten)]
+    PartOfRun(run::Part),
+    #[command(flatten)]
     Daemon(daemons::Command),
 }
 
@@ -90,7 +92,7 @@ fn run(command: Command) -> Result<(), Failure> {
     let home = Home::from_env;
     match command {
         Command::Up(args) => block_on(up::run(&home()?, args)),
-        Command::Run(args) => block_on(run::run(&home()?, args)),
+        Command::Run(args) => block_on(run::run(&home()?, *args)),
         Command::Status(args) => block_on(status::run(&home()?, args)),
         Command::Incidents(args) => block_on(incidents::run(&home()?, args)),
         Command::Logs(args) => block_on(logs::run(&home()?, args)),
@@ -107,6 +109,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Check(args) => check::run(&home()?, args),
         Command::Init(args) => init::run(args),
         Command::Checkpoint(args) => checkpoint::run(args),
+        Command::PartOfRun(part) => block_on(part.run(&home()?)),
         Command::Daemon(command) => block_on(daemons::run(home()?, command)),
     }
 }

@@ -54,7 +54,8 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     match (&change.old.membership, &args.address, token) {
         (Some(_), _, token) => rejoin(&mut change.new, &args, token).await?,
         (None, Some(address), Some(token)) if !client.has_live_jobs().await => {
-            enrol(home, &mut change.new, &args, address, &token).await?;
+            let listen = args.machine.listen.map(network::free_address).transpose()?;
+            enrol(home, &mut change.new, name(&args)?, listen, address, &token).await?;
         }
         (None, Some(_), Some(_)) => {
             return Err(Failure::bad_input(
@@ -95,20 +96,24 @@ fn read_token(is_needed: bool) -> Result<Option<Token>, Failure> {
     (!line.trim().is_empty()).then(|| line.parse()).transpose().map_err(Failure::bad_input)
 }
 
-async fn enrol(
-    home: &Home,
-    settings: &mut Settings,
-    args: &Args,
-    address: &str,
-    token: &Token,
-) -> Result<(), Failure> {
+fn name(args: &Args) -> Result<String, Failure> {
     let name = args.name.clone().map_or_else(|| parse_name(&network::host_name()), Ok);
-    let name = name.map_err(|rule| {
+    name.map_err(|rule| {
         Failure::bad_input(format_args!(
             "the host name will not do: {rule}\nChoose one with --name."
         ))
-    })?;
-    let listen = args.machine.listen.map(network::free_address).transpose()?;
+    })
+}
+
+/// Shows the token at `address`, and makes `settings` those of a member.
+pub async fn enrol(
+    home: &Home,
+    settings: &mut Settings,
+    name: String,
+    listen: Option<SocketAddr>,
+    address: &str,
+    token: &Token,
+) -> Result<(), Failure> {
     let knock = async |door| ringkeeper_trust::join::<Welcome>(door, token, &name).await;
     let (door, (Welcome { credentials, etcd }, own_address)) = call(address, knock).await?;
 

@@ -48,10 +48,9 @@ impl MachineFlags {
         match (&mut settings.membership, self.listen) {
             (None, wanted) => {
                 let default = || network::address_of_default_route().map(|ip| (ip, 0).into());
-                let listen = network::free_address(wanted.map_or_else(default, Ok)?)?;
-                let (role, credentials) = (Role::Candidate { listen }, Credentials::found());
-                settings.membership = Some(Membership { role, credentials });
-                settings.ring_address.get_or_insert(listen.ip());
+                let ring_address = settings.ring_address;
+                found_at(settings, wanted.map_or_else(default, Ok)?)?;
+                settings.ring_address = ring_address.or(settings.ring_address);
             }
             (Some(Membership { role: Role::Candidate { listen }, .. }), Some(wanted))
                 if wanted != *listen && wanted != (listen.ip(), 0).into() =>
@@ -69,6 +68,15 @@ impl MachineFlags {
     fn names_no_ring(&self) -> bool {
         self.ring_address.is_none() && self.ring_interface.is_none()
     }
+}
+
+/// Makes the machine the founder of a new cluster, with its ring on the same address.
+pub fn found_at(settings: &mut Settings, wanted: SocketAddr) -> Result<(), Failure> {
+    let listen = network::free_address(wanted)?;
+    let (role, credentials) = (Role::Candidate { listen }, Credentials::found());
+    settings.membership = Some(Membership { role, credentials });
+    settings.ring_address = Some(listen.ip());
+    Ok(())
 }
 
 /// A name goes into file names and command lines, so it is kept plain.

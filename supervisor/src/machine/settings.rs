@@ -28,6 +28,9 @@ pub struct Settings {
     pub has_service: bool,
     pub etcd: Option<EtcdSettings>,
     pub membership: Option<Membership>,
+    /// While the machine is in a cluster for one `supervisor run`: what it goes back to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before_visit: Option<Box<Settings>>,
     /// Stands in for a cluster's secret while the machine is alone.
     own_secret: Secret,
 }
@@ -66,6 +69,7 @@ impl Settings {
             has_service: false,
             etcd: None,
             membership: None,
+            before_visit: None,
             own_secret: Secret::random(),
         }
     }
@@ -130,6 +134,11 @@ impl Settings {
     /// Whether the daemons go on after the last job.
     pub fn stays(&self) -> bool {
         self.membership.is_some() || self.has_service
+    }
+
+    /// Whether it is in a cluster for good, and not just for one `supervisor run`.
+    pub fn is_member(&self) -> bool {
+        self.membership.is_some() && self.before_visit.is_none()
     }
 
     pub fn secret(&self) -> &Secret {

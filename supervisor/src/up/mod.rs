@@ -4,7 +4,7 @@ mod afar;
 mod hosts;
 mod narrator;
 mod setup;
-mod terminal;
+pub mod terminal;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -110,7 +110,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     outcome
 }
 
-async fn submit(
+pub async fn submit(
     client: &Client<'_>,
     job: &Loaded,
     machine: String,
@@ -155,7 +155,7 @@ async fn detach(client: &Client<'_>, receipt: Receipt, job: &Loaded) -> Result<(
 }
 
 /// Tells the run's story until `is_enough`, through any number of controllers.
-async fn follow(
+pub async fn follow(
     client: &Client<'_>,
     run: u64,
     say: impl Fn(String),

@@ -68,6 +68,11 @@ impl Narrator {
             "failed" | "stopped" => news.push(format!("{name} {}: {reason}", job.state)),
             _ => {}
         }
+        // One that only counts up is the same warning.
+        let gist = |warning: &str| warning.replace(|c: char| c.is_ascii_digit() || c == '.', "");
+        let is_new =
+            |warning: &&String| !self.job.warnings.iter().any(|old| gist(old) == gist(warning));
+        news.extend(job.warnings.iter().filter(is_new).map(|it| format!("warning: {}", plain(it))));
         if let Some(pids) =
             pids.filter(|_| job.state == "running" && self.launch_told_for < job.epoch)
         {

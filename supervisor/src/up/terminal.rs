@@ -51,9 +51,12 @@ impl Feed {
 impl Terminal {
     pub fn open(logs: PathBuf, skip_past: bool) -> Self {
         let logs = if skip_past { RunReader::from_end(logs) } else { RunReader::new(logs) };
+        Self::with_view(logs, Screen { has_bar: false, last_snapshot: None })
+    }
+
+    pub fn with_view(logs: RunReader, view: impl View + Send + 'static) -> Self {
         let ((words, inbox), (pages, from_afar)) = (mpsc::sync_channel(1024), channel(PAGES_AHEAD));
-        let screen = Screen { has_bar: false, last_snapshot: None };
-        let thread = thread::spawn(move || screen.run(logs, inbox, from_afar));
+        let thread = thread::spawn(move || pump(view, logs, inbox, from_afar));
         Self { feed: Feed { words, pages }, thread }
     }
 
@@ -72,33 +75,47 @@ pub fn announce(text: &str) {
     print::to_stderr(format_args!("ringkeeper: {text}"));
 }
 
+/// How the lines of a run are shown.
+pub trait View {
+    fn show(&mut self, source: &str, line: Line);
+
+    /// Makes way for our own words.
+    fn clear_bar(&mut self);
+}
+
+fn pump(
+    mut view: impl View,
+    mut logs: RunReader,
+    inbox: Receiver<Option<String>>,
+    mut pages: Pages,
+) {
+    let (mut wait, mut is_closing) = (Duration::ZERO, false);
+    loop {
+        let words = inbox.recv_timeout(wait);
+        is_closing |= matches!(words, Ok(None) | Err(RecvTimeoutError::Disconnected));
+        let shown =
+            logs.by_ref().take(BURST).map(|(source, line)| view.show(&source, line)).count();
+        let page = pages.try_recv().unwrap_or_default();
+        let is_behind = shown == BURST || !page.is_empty();
+        page.into_iter().for_each(|(source, line)| view.show(&source, line));
+        if let Ok(Some(text)) = words {
+            view.clear_bar();
+            announce(&text);
+        }
+        if is_closing && !is_behind {
+            return view.clear_bar();
+        }
+        wait = if is_behind { Duration::ZERO } else { LOOK_EVERY };
+    }
+}
+
+/// Each line after the name of its writer.
 struct Screen {
     has_bar: bool,
     last_snapshot: Option<Instant>,
 }
 
-impl Screen {
-    fn run(mut self, mut logs: RunReader, inbox: Receiver<Option<String>>, mut pages: Pages) {
-        let (mut wait, mut is_closing) = (Duration::ZERO, false);
-        loop {
-            let words = inbox.recv_timeout(wait);
-            is_closing |= matches!(words, Ok(None) | Err(RecvTimeoutError::Disconnected));
-            let shown =
-                logs.by_ref().take(BURST).map(|(source, line)| self.show(&source, line)).count();
-            let page = pages.try_recv().unwrap_or_default();
-            let is_behind = shown == BURST || !page.is_empty();
-            page.into_iter().for_each(|(source, line)| self.show(&source, line));
-            if let Ok(Some(text)) = words {
-                self.clear_bar();
-                announce(&text);
-            }
-            if is_closing && !is_behind {
-                return self.clear_bar();
-            }
-            wait = if is_behind { Duration::ZERO } else { LOOK_EVERY };
-        }
-    }
-
+impl View for Screen {
     /// A reader that has gone is no reason to end the job, so errors are ignored.
     fn show(&mut self, source: &str, line: Line) {
         let text = format!("[{source}] {}", line.text);

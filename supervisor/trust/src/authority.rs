@@ -31,7 +31,17 @@ type Issued = Result<CertificateDer<'static>, rcgen::Error>;
 
 impl Authority {
     pub(crate) fn generate() -> Self {
-        let key = new_key();
+        Self::with(new_key())
+    }
+
+    /// Always the same one, to the byte: Ed25519 signs without randomness.
+    pub(crate) fn from_seed(seed: [u8; 32]) -> Self {
+        /// RFC 8410's wrapping of a bare Ed25519 key.
+        const PKCS8: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+        Self::with(KeyPair::try_from([PKCS8, &seed].concat()).expect("any 32 bytes are a key"))
+    }
+
+    fn with(key: KeyPair) -> Self {
         let certificate = own_params().self_signed(&key).expect("the parameters are fixed");
         Self { certificate: certificate.der().to_vec(), key: key.serialize_der() }
     }

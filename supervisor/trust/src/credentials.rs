@@ -20,6 +20,14 @@ impl Credentials {
         let authority = Authority::generate();
         Self { pin: authority.pin(), secret: Secret::random(), authority: Some(authority) }
     }
+
+    /// The same for all who hold `shared`, so they can meet with no token. It must be too long to
+    /// guess: anyone who reaches a door can test guesses against its certificate.
+    pub fn derived_from(shared: &[u8]) -> Self {
+        let secret = Secret(blake3::derive_key("ringkeeper shared secret", shared));
+        let authority = Authority::from_seed(secret.key_for("authority"));
+        Self { pin: authority.pin(), secret, authority: Some(authority) }
+    }
 }
 
 /// The fingerprint of a cluster's certificate authority.

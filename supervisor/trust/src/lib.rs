@@ -21,4 +21,5 @@ pub use authority::Authority;
 pub use caller::{CallError, Caller, join};
 pub use credentials::{Credentials, Pin, Secret};
 pub use door::{Door, Joiner, Member, Refusal, Visitor};
+pub use protocol::{receive, send};
 pub use token::{MalformedToken, Token};

@@ -60,7 +60,8 @@ pub(crate) fn tune(tcp: &TcpStream) -> io::Result<()> {
     Ok(sockopt::set_tcp_user_timeout(tcp, DEAD_AFTER.as_millis() as u32)?)
 }
 
-pub(crate) async fn send(
+/// One message: its length, and then its JSON.
+pub async fn send(
     stream: &mut (impl AsyncWrite + Unpin),
     message: &impl Serialize,
 ) -> io::Result<()> {
@@ -69,7 +70,8 @@ pub(crate) async fn send(
     stream.flush().await
 }
 
-pub(crate) async fn receive<T: DeserializeOwned>(
+/// What [`send`] wrote, if it has at most `largest` bytes.
+pub async fn receive<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
     largest: u32,
 ) -> io::Result<T> {

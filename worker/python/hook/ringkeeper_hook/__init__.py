@@ -1,0 +1,63 @@
+"""Shows a supervisor the progress of a script that knows nothing of it.
+
+Nothing is patched or wrapped. Until the script imports torch, the hook only notes imports; from
+then on a thread reads what torch records anyway. It needs Python 3.8, and no other package.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+PARKED = "RINGKEEPER_PARKED"
+#: What a parked copy imports, if its rank has. The first optimizer imports dynamo.
+SLOW_MODULES = ("numpy", "torch", "torch._dynamo")
+
+
+def start() -> None:
+    if PARKED in os.environ:
+        from .warm import park
+
+        park()
+    if "torch" in sys.modules:
+        _watch()
+    else:
+        sys.meta_path.insert(0, _ImportWitness())
+
+
+def _watch() -> None:
+    from .watcher import Watcher
+
+    Watcher().start()
+
+
+class _ImportWitness:
+    """An import finder that finds nothing. It notes in what state each slow import is made."""
+
+    def __init__(self) -> None:
+        extra = os.environ.get("RINGKEEPER_PRELOAD", "").split(",")
+        self._awaited = {*SLOW_MODULES, *extra}
+        self._environment = dict(os.environ)
+        self._path = list(sys.path)
+        self._pid = os.getpid()
+        self._imports: list[dict[str, object]] = []
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name not in self._awaited or os.getpid() != self._pid:
+            return
+        self._awaited.remove(name)
+        try:
+            self._note(name)
+            if name == "torch":
+                _watch()
+        except Exception as error:
+            sys.stderr.write(f"ringkeeper: the Python hook steps aside: {error!r}\n")
+
+    def _note(self, name: str) -> None:
+        from .warm import write_recipe
+
+        before, now = self._environment, os.environ
+        changes = {key: now.get(key) for key in {*before, *now} if before.get(key) != now.get(key)}
+        folders = [os.path.abspath(entry) for entry in sys.path if entry not in self._path]
+        self._imports.append({"module": name, "environment": changes, "folders": folders})
+        write_recipe(before, self._imports)
