@@ -1,9 +1,14 @@
 //! Compiles the .proto files with protox, so that building needs no `protoc`.
 
+use protox::prost_reflect::prost::Message;
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=ringkeeper");
     let files = ["engine", "gateway", "machines", "node", "operator", "rank"];
     let descriptors = protox::compile(files.map(|file| format!("ringkeeper/{file}.proto")), ["."])?;
+    let mut bare = descriptors.clone();
+    bare.file.iter_mut().for_each(|file| file.source_code_info = None);
+    std::fs::write(std::env::var("OUT_DIR")? + "/descriptors.bin", bare.encode_to_vec())?;
     tonic_prost_build::configure()
         .btree_map(".")
         // What `--json` prints is these messages.

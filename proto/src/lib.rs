@@ -3,6 +3,17 @@
 pub mod env;
 pub mod local;
 
+/// The services and messages as a `FileDescriptorSet`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// Starts the name of a job that one of our commands runs for itself, such as `doctor`'s checks.
+/// Users are not shown these, nor alerted to them.
+pub const ERRAND: &str = "errand: ";
+
+pub fn is_errand(job_name: &str) -> bool {
+    job_name.starts_with(ERRAND)
+}
+
 /// Between the gateway and an engine.
 pub mod engine {
     tonic::include_proto!("ringkeeper.engine");

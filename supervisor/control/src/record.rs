@@ -1,8 +1,8 @@
 //! What a home's store says while no controller runs.
 
-use ringkeeper_core::Cluster;
+use ringkeeper_core::{Cluster, RunId};
 use ringkeeper_host::Home;
-use ringkeeper_proto::operator::{Incident, Status};
+use ringkeeper_proto::operator::{Description, Incident, Status};
 
 use crate::store::{EtcdSettings, Store, StoreError};
 use crate::wire;
@@ -19,6 +19,11 @@ impl Record {
     pub async fn status(&self, all_runs: bool) -> Result<Status, StoreError> {
         let Some(store) = &self.0 else { return Ok(Status::default()) };
         Ok(wire::operator::status(&Cluster::new(store.load().await?), all_runs))
+    }
+
+    pub async fn describe(&self, run: u64) -> Result<Option<Description>, StoreError> {
+        let Some(store) = &self.0 else { return Ok(None) };
+        Ok(store.load().await?.jobs.get(&RunId(run)).map(wire::operator::description))
     }
 
     pub async fn incidents(&self) -> Result<Vec<Incident>, StoreError> {

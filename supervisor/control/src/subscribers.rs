@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ringkeeper_core::{Cluster, Incident, NodeName, RunId};
 use ringkeeper_proto::gateway::Route;
 use ringkeeper_proto::node::Orders;
-use ringkeeper_proto::operator::{Job, Update};
+use ringkeeper_proto::operator::{Job, Rank, Update};
 use tokio::sync::{mpsc, watch};
 
 use crate::store::Term;
@@ -84,8 +84,12 @@ impl Subscribers {
 fn followed(cluster: &Cluster, run: RunId) -> Option<Job> {
     let mut status = cluster.job_status(run)?;
     (status.checkpoint, status.held_for) = (None, None);
-    status.ranks.iter_mut().for_each(|rank| rank.step = None);
-    Some(wire::operator::job(status))
+    let mut job = wire::operator::job(status);
+    for it in &mut job.ranks {
+        let Rank { rank, role, node, pid, .. } = std::mem::take(it);
+        *it = Rank { rank, role, node, pid, ..Rank::default() };
+    }
+    Some(job)
 }
 
 /// Sends `value` if it is new, and says whether anyone still listens.

@@ -86,6 +86,14 @@ impl Operator for Api {
         Ok(Response::new(pb::Incidents { incidents }))
     }
 
+    async fn describe(&self, call: Call<pb::DescribeRequest>) -> Answer<pb::Description> {
+        let ledger = self.driver.store.load().await;
+        let ledger = ledger.map_err(|error| Rejection::StoreDown(error.to_string()))?;
+        let job = ledger.jobs.get(&RunId(call.get_ref().run));
+        let job = job.ok_or_else(|| Status::not_found("that run is not remembered"))?;
+        Ok(Response::new(wire::operator::description(job)))
+    }
+
     async fn follow(&self, call: Call<pb::FollowRequest>) -> Answer<Self::FollowStream> {
         let (run, (sender, updates)) = (RunId(call.get_ref().run), mpsc::channel(256));
         self.tell(Request::Follow(run, sender)).await?;

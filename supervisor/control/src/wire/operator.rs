@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
-use ringkeeper_core::{Cluster, Incident, JobStatus, Owner};
-use ringkeeper_proto::operator as pb;
+use ringkeeper_core::{Cluster, Incident, Job, JobStatus, Owner};
+use ringkeeper_proto::{is_errand, operator as pb};
 
 use super::{millis, wall_time};
 use crate::store::Leadership;
@@ -9,8 +9,10 @@ use crate::store::Leadership;
 pub(crate) fn status(cluster: &Cluster, all_runs: bool) -> pb::Status {
     let mut names = BTreeSet::new();
     let newest_first = cluster.job_statuses().into_iter().rev();
-    let mut jobs: Vec<_> =
-        newest_first.filter(|job| names.insert(job.name.clone()) || all_runs).map(job).collect();
+    let mut is_shown = |job: &JobStatus| {
+        names.insert(job.name.clone()) && !(is_errand(&job.name) && job.state.is_final())
+    };
+    let mut jobs: Vec<_> = newest_first.filter(|job| all_runs || is_shown(job)).map(job).collect();
     jobs.reverse();
     let nodes = cluster.node_statuses().into_iter().map(|node| pb::Node {
         name: node.name.0,
@@ -36,6 +38,7 @@ pub(crate) fn controller(leadership: &Leadership, store_error: Option<String>) -
             .map(|it| pb::Standby { machine: it.machine.clone(), pid: it.pid })
             .collect(),
         store_error: store_error.or_else(|| leadership.trouble.clone()),
+        ..pb::Controller::default()
     }
 }
 
@@ -50,6 +53,11 @@ pub(crate) fn job(job: JobStatus) -> pb::Job {
         node: rank.node.0,
         pid: rank.pid,
         step: rank.step,
+        state: rank.state.to_string(),
+        lag: rank.lag,
+        late_ms: millis(rank.late_for),
+        waits_for: rank.waits_for.iter().map(|rank| rank.0).collect(),
+        waited_ms: millis(rank.waited),
     });
     pb::Job {
         name: job.name,
@@ -63,12 +71,18 @@ pub(crate) fn job(job: JobStatus) -> pb::Job {
         url: job.url,
         gateway_pid: job.gateway_pid,
         ranks: ranks.collect(),
+        traffic: None,
         checkpoint: job.checkpoint.map(|checkpoint| pb::Checkpoint {
             step: checkpoint.step,
             committed_at: checkpoint.at.to_string(),
             age_ms: wall_time().0.saturating_sub(checkpoint.at.0),
         }),
     }
+}
+
+pub(crate) fn description(job: &Job) -> pb::Description {
+    let spec = serde_json::to_string(&job.spec).expect("it has been stored as JSON");
+    pb::Description { spec, env: job.origin.env.clone() }
 }
 
 pub(crate) fn incident(incident: &Incident) -> pb::Incident {

@@ -1,14 +1,17 @@
 //! Jobs and nodes as an operator sees them.
 
+mod ranks;
+
 use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
 
+pub use self::ranks::RankStatus;
 use crate::nodes::{FRESH, Nodes};
 use crate::signal::Checkpoint;
-use crate::verdict::{Scene, laggards};
-use crate::{Epoch, Job, Member, NodeName, Outcome, Part, Phase, Rank, RunId, Short, transport};
+use crate::verdict::{Scene, Seen, laggards};
+use crate::{Epoch, Job, Member, NodeName, Outcome, Part, Phase, RunId, Short, transport};
 
 const ENDING: &str = "its processes are ending";
 
@@ -45,16 +48,6 @@ pub enum JobState {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RankStatus {
-    pub rank: Rank,
-    pub role: String,
-    pub node: NodeName,
-    /// While it lives.
-    pub pid: Option<u32>,
-    pub step: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeStatus {
     pub name: NodeName,
     pub host: String,
@@ -79,6 +72,12 @@ pub enum NodeState {
     /// Only its peers hear it.
     Unreachable,
     Lost,
+}
+
+impl JobState {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Stopped)
+    }
 }
 
 impl fmt::Display for JobState {
@@ -143,12 +142,7 @@ impl Scene<'_> {
         let live = |part, seat: &crate::job::Seat| {
             self.nodes.process(&seat.node, job.slot(part, seat)).filter(|it| it.is_alive())
         };
-        let ranks = job.seats().map(|(rank, seat)| {
-            let process = live(Part::Rank(rank), seat);
-            let (pid, step) = process.map_or((None, None), |it| (it.pid, it.step));
-            let role = job.spec.role_name(seat.role).into();
-            RankStatus { rank, role, node: seat.node.clone(), pid, step }
-        });
+        let late: Vec<_> = laggards(self).into_iter().map(|it| (it.seen, it.waited)).collect();
         let (state, reason) = self.state();
         JobStatus {
             run: job.run,
@@ -160,16 +154,16 @@ impl Scene<'_> {
             epoch: job.epoch,
             url: job.url.clone().filter(|_| !job.has_ended()),
             gateway_pid: job.gateway.as_ref().and_then(|seat| live(Part::Gateway, seat)?.pid),
-            ranks: ranks.collect(),
+            ranks: self.rank_statuses(&late),
             checkpoint: self.newest_checkpoint(),
-            warnings: self.warnings(),
+            warnings: self.warnings(&late),
         }
     }
 
-    fn warnings(&self) -> Vec<String> {
+    fn warnings(&self, late: &[(Seen, Duration)]) -> Vec<String> {
         const LONG_WAIT: Duration = Duration::from_secs(5);
-        let late = laggards(self).into_iter().filter(|it| it.waited >= LONG_WAIT).map(|it| {
-            format!("the ring has waited over {} for {}", Short(LONG_WAIT), self.culprit(it.seen))
+        let late = late.iter().filter(|(_, waited)| *waited >= LONG_WAIT).map(|(seen, _)| {
+            format!("the ring has waited over {} for {}", Short(LONG_WAIT), self.culprit(*seen))
         });
         let holdups = self.job.nodes().filter_map(|node| {
             Some(format!("node {node} {}", self.nodes.report(node)?.holdups.get(&self.job.run)?))

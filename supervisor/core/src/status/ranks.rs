@@ -1,0 +1,124 @@
+//! What each rank is doing, and who is waiting for whom. It is only shown, and decides nothing.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::signal::Process;
+use crate::verdict::{Scene, Seen};
+use crate::{NodeName, Phase, Rank};
+
+/// A shorter wait is how a healthy ring works.
+const NOTABLE_WAIT: Duration = Duration::from_millis(500);
+const MOST_AWAITED: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RankStatus {
+    pub rank: Rank,
+    pub role: String,
+    pub node: NodeName,
+    pub state: RankState,
+    /// While it lives.
+    pub pid: Option<u32>,
+    pub step: Option<u64>,
+    /// By how many collectives it trails the foremost of its peers. Unknown without counters.
+    pub lag: Option<u64>,
+    /// For how long its peers have been waiting for it.
+    pub late_for: Duration,
+    pub waits_for: Vec<Rank>,
+    /// All the time that it has spent in collectives.
+    pub waited: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RankState {
+    Starting,
+    Running,
+    /// In a collective that does not finish.
+    Waiting,
+    /// It has not entered the collective in which its peers wait.
+    Late,
+    /// Stopped, or without a heartbeat.
+    Silent,
+    Exited,
+    /// Its node is not heard.
+    #[default]
+    Unknown,
+}
+
+impl fmt::Display for RankState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Scene<'_> {
+    pub(super) fn rank_statuses(&self, late: &[(Seen, Duration)]) -> Vec<RankStatus> {
+        let known: BTreeMap<_, _> = self.known().map(|seen| (seen.rank, seen.process)).collect();
+        let mut fronts = BTreeMap::new();
+        for counters in known.values().flat_map(|process| &process.counters) {
+            let front = fronts.entry(counters.communicator).or_default();
+            *front = counters.entered.max(*front);
+        }
+        let statuses = self.job.seats().map(|(rank, seat)| {
+            let process = known.get(&rank).copied();
+            let live = process.filter(|it| it.is_alive());
+            let late = late.iter().find(|(seen, _)| seen.rank == rank);
+            let late_for = late.map_or(Duration::ZERO, |(_, waited)| *waited);
+            let counters = live.into_iter().flat_map(|it| &it.counters);
+            RankStatus {
+                rank,
+                role: self.job.spec.role_name(seat.role).into(),
+                node: seat.node.clone(),
+                state: self.rank_state(&seat.node, process, late_for),
+                pid: live.and_then(|it| it.pid),
+                step: live.and_then(|it| it.step),
+                lag: counters.map(|it| fronts[&it.communicator] - it.entered).max(),
+                late_for,
+                waits_for: Vec::new(),
+                waited: live.map(|it| it.waited).unwrap_or_default(),
+            }
+        });
+        let mut statuses: Vec<_> = statuses.collect();
+        let holds_up = |it: &&RankStatus| {
+            !matches!(it.state, RankState::Starting | RankState::Running | RankState::Waiting)
+        };
+        let awaited: Vec<_> =
+            statuses.iter().filter(holds_up).map(|it| it.rank).take(MOST_AWAITED).collect();
+        for status in statuses.iter_mut().filter(|it| it.state == RankState::Waiting) {
+            let own = known[&status.rank];
+            let is_peer = |rank: &&Rank| known.get(rank).is_none_or(|it| may_await(own, it));
+            status.waits_for = awaited.iter().filter(is_peer).copied().collect();
+        }
+        statuses
+    }
+
+    fn rank_state(&self, node: &NodeName, process: Option<&Process>, late: Duration) -> RankState {
+        let suspect_after = self.job.spec.timeouts.silent / 2;
+        let is_heard =
+            self.nodes.report(node).is_some() && self.nodes.silence(self.now, node) < suspect_after;
+        match process {
+            _ if self.job.has_ended() => RankState::Exited,
+            Some(it) if !it.is_alive() => RankState::Exited,
+            _ if !is_heard => RankState::Unknown,
+            Some(it) if it.stopped.is_some() || it.silence() >= suspect_after => RankState::Silent,
+            None => RankState::Starting,
+            Some(_) if late >= NOTABLE_WAIT => RankState::Late,
+            Some(_) if self.job.phase == Phase::Launching => RankState::Starting,
+            Some(it) if it.counters.iter().any(|at| at.is_waiting() && at.age >= NOTABLE_WAIT) => {
+                RankState::Waiting
+            }
+            Some(_) => RankState::Running,
+        }
+    }
+}
+
+/// Unless its counters show that `other` is no part of the communicator on which `own` waits.
+fn may_await(own: &Process, other: &Process) -> bool {
+    let is_shared = |communicator| other.counters.iter().any(|it| it.communicator == communicator);
+    other.counters.is_empty()
+        || own.counters.iter().any(|it| it.is_waiting() && is_shared(it.communicator))
+}
