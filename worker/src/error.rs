@@ -32,6 +32,8 @@ pub enum Error {
     Abandoned(Duration),
     #[error("the system refused the worker a thread or a descriptor: {0}")]
     Resources(io::Error),
+    #[error("this process was kept warm, and cannot take up its rank: {0}")]
+    Parked(io::Error),
     #[error("RINGKEEPER_TRANSPORT is {0:?}; set it to auto, nccl or tcp")]
     UnknownTransport(String),
     #[error(transparent)]

@@ -27,6 +27,7 @@ mod error;
 mod forming;
 mod launch;
 mod node;
+mod parked;
 mod rendezvous;
 mod reporter;
 mod ring;
@@ -40,7 +41,7 @@ pub use reporter::{Busy, Reporter};
 pub use ring::Ring;
 pub use ringkeeper_checkpoint as checkpoint;
 pub use ringkeeper_collective::{
-    Abort, Buffer, BufferMut, Communicator, Device, DeviceBuffer, DeviceError, Element,
-    Error as RingError, Memory, Summable, bf16, f16,
+    Abort, Buffer, BufferMut, Communicator, Device, DeviceBuffer, DeviceError, DeviceFunction,
+    Element, Error as RingError, Memory, Summable, bf16, f16,
 };
 pub use worker::Worker;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ringkeeper_page::Writer;
+use ringkeeper_proto::env;
 use ringkeeper_proto::rank::Breakage;
 
 use crate::forming::{Means, breakage};
 use crate::launch::Launch;
 use crate::rendezvous::Rendezvous;
-use crate::{Abort, Communicator, Device, Error, Reporter, Ring, RingError, node};
+use crate::{Abort, Communicator, Device, Error, Reporter, Ring, RingError, node, parked};
 
 /// This process, as one rank of a job.
 #[derive(Debug)]
@@ -27,6 +28,9 @@ impl Worker {
     /// With no supervisor, the program runs as a ring of one, unless `WORLD_SIZE` asks for more.
     pub fn attach() -> Result<Self, Error> {
         static ATTACHED: AtomicBool = AtomicBool::new(false);
+        if std::env::var_os(env::PARKED).is_some() {
+            return Err(Error::Parked(parked::wait()));
+        }
         match Launch::read(|name| std::env::var_os(name))? {
             None => Ok(Self::alone()),
             Some(_) if ATTACHED.swap(true, Ordering::Relaxed) => Err(Error::AttachedTwice),
