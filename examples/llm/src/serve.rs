@@ -5,11 +5,11 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use ringkeeper_worker::Worker;
+use ringkeeper_worker::{Device, Worker};
 
 use crate::engine::{Door, Engine, Limits};
 use crate::hub;
-use crate::kernels::{BLOCK_TOKENS, KvCache};
+use crate::kernels::{BLOCK_TOKENS, Gpu, KvCache};
 use crate::model::{Config, Model, Share};
 use crate::service::{self, Reader, Service};
 use crate::text::Text;
@@ -22,6 +22,9 @@ pub struct Options {
     /// Where rank 0 listens for the gateway.
     #[arg(long, value_name = "ADDRESS:PORT")]
     listen: SocketAddr,
+    /// Where the weight matrices live and are multiplied.
+    #[arg(long, default_value = "cpu")]
+    device: Processor,
     /// The most KV cache that a rank may hold, in MiB. It also bounds the context.
     #[arg(long, value_name = "MIB", default_value_t = 2048, value_parser = at_least(1))]
     cache_mib: usize,
@@ -37,22 +40,35 @@ pub struct Options {
     threads: Option<usize>,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Processor {
+    Cpu,
+    Cuda,
+}
+
 fn at_least(least: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least as u64..=u32::MAX.into())
 }
 
 pub fn serve(options: Options) -> Result<()> {
-    let worker = Worker::attach()?;
+    let mut worker = Worker::attach()?;
     let (rank, ranks) = (worker.rank(), worker.size());
     let listener = (rank == 0).then(|| service::bind(options.listen)).transpose()?;
     // This thread is one of them, so a pool of one hands nothing to another thread.
     let threads = options.threads.unwrap_or_else(share_of_cores);
     rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread().build_global()?;
 
+    let mut gpu = None;
+    if options.device == Processor::Cuda {
+        let device = Device::for_this_rank()?;
+        worker = worker.on_device(&device)?;
+        gpu = Some(Gpu::open(&device)?);
+    }
+
     let folder = hub::fetch(&options.model)?;
     let (model, text) = thread::scope(|scope| {
         let text = (rank == 0).then(|| scope.spawn(|| Text::load(&folder)));
-        let model = Model::load(&folder, rank, ranks);
+        let model = Model::load(&folder, rank, ranks, gpu.as_ref());
         (model, text.map(|text| text.join().expect("loading the tokenizer panicked")))
     });
     let mut model = model.with_context(|| format!("cannot load {}", options.model))?;
@@ -72,7 +88,12 @@ pub fn serve(options: Options) -> Result<()> {
     let limits =
         Limits { blocks, max_batch: options.max_batch, max_recompute: options.max_recompute };
     let mut engine = Engine::new(model, limits, door);
-    worker.run(|ring| engine.run(ring))
+    worker.run(|ring| {
+        if rank == 0 && gpu.is_some() {
+            tracing::info!("epoch {} runs over {}", ring.epoch(), ring.transport());
+        }
+        engine.run(ring)
+    })
 }
 
 fn share_of_cores() -> usize {

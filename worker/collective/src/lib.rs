@@ -27,7 +27,7 @@ mod tests;
 pub use abort::Abort;
 pub use buffer::{Buffer, BufferMut, Element, Memory};
 pub use communicator::Communicator;
-pub use device::{Device, DeviceBuffer, DeviceError};
+pub use device::{Device, DeviceBuffer, DeviceError, DeviceFunction};
 pub use error::Error;
 pub use half::{bf16, f16};
 pub use nccl::{Nccl, NcclId};

@@ -128,7 +128,7 @@ mod tests {
     fn resume(folder: &Path, store: &Path, ranks: usize) -> (usize, Vec<f32>) {
         let tokens: Vec<u32> = (100..170).collect();
         let mut by_rank = on_ranks(ranks, |ring| {
-            let model = Model::load(folder, ring.rank(), ranks).unwrap();
+            let model = Model::load(folder, ring.rank(), ranks, None).unwrap();
             let mut cache = model.empty_cache();
             let store = Store::open(store.to_str().unwrap()).unwrap();
             let mut saves =

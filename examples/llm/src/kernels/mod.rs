@@ -1,4 +1,4 @@
-//! The arithmetic of the forward pass, as candle custom ops.
+//! The arithmetic of the forward pass, as candle custom ops and one kernel for GPUs.
 //!
 //! Invariant: a token's result is the same, bit for bit, whatever else is in the batch, whether it
 //! is computed in a prefill or alone, and on however many threads. A recovery changes all three.
@@ -6,6 +6,7 @@
 
 mod activation;
 mod attention;
+mod gpu;
 mod linear;
 mod panel;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use candle_core::{CpuStorage, Layout, Result, bail};
 
 pub use activation::swiglu;
 pub use attention::{BLOCK_TOKENS, KvCache, Span};
+pub use gpu::{Gpu, GpuLinear};
 pub use linear::{Linear, Matrix};
 
 /// The values of an op's operand.

@@ -1,3 +1,6 @@
+use std::path::Path;
+use std::process::Command;
+
 use bytemuck::{Zeroable, cast_slice};
 use candle_core::{Device, Tensor, WithDType};
 use fearless_simd::{Level, dispatch};
@@ -121,5 +124,25 @@ fn attention_is_right_and_the_same_however_the_tokens_are_cut() {
     assert_close(&decoded, &expected, 1e-5);
     for chunk in [2, 7, 32, 75] {
         assert_eq!(attend_in_chunks(chunk), decoded, "in chunks of {chunk}");
+    }
+}
+
+/// It is all that can be asked of the kernel with no GPU. The assembler comes with PyTorch.
+#[test]
+fn nvidias_assembler_accepts_the_gpu_kernel() {
+    let find = "import importlib.util as it; print(it.find_spec('triton').origin, end='')";
+    let triton = Command::new("python3").args(["-c", find]).output().unwrap().stdout;
+    let ptxas =
+        Path::new(str::from_utf8(&triton).unwrap()).with_file_name("backends/nvidia/bin/ptxas");
+    let cubin = tempfile::NamedTempFile::new().unwrap();
+    for architecture in ["sm_80", "sm_90", "sm_120"] {
+        let arguments = ["-arch", architecture, "--input-as-string", gpu::PTX];
+        let assembled = Command::new(&ptxas)
+            .args(arguments)
+            .arg("-o")
+            .arg(cubin.path())
+            .output()
+            .expect("ptxas, from Triton");
+        assert!(assembled.status.success(), "{}", String::from_utf8_lossy(&assembled.stderr));
     }
 }

@@ -4,15 +4,17 @@
 //! term of a sum, and a layer costs two all-reduces.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::Tensor;
 use ringkeeper_worker::Communicator;
 
+use super::product::Product;
 use super::rope::Rotation;
 use super::weights::Weights;
 use super::{Config, Share};
-use crate::kernels::{KvCache, Linear, Span, swiglu};
+use crate::kernels::{Gpu, KvCache, Span, swiglu};
 
 pub struct Layer {
     index: usize,
@@ -33,7 +35,13 @@ pub struct Layer {
 }
 
 impl Layer {
-    pub fn load(weights: &Weights, index: usize, config: &Config, share: &Share) -> Result<Self> {
+    pub fn load(
+        weights: &Weights,
+        index: usize,
+        config: &Config,
+        share: &Share,
+        gpu: Option<&Arc<Gpu>>,
+    ) -> Result<Self> {
         let head_dim = config.head_dim;
         let by_head = |whole: usize, own: &Range<usize>| Axis {
             whole: whole * head_dim,
@@ -45,7 +53,7 @@ impl Layer {
         let inner = Axis { whole: config.intermediate, own: share.intermediate.clone() };
 
         let path = |name: &str| format!("model.layers.{index}.{name}");
-        let projection = |name, from, to| Projection::load(weights, &path(name), from, to);
+        let projection = |name, from, to| Projection::load(weights, &path(name), from, to, gpu);
         let norm = |name, len| Norm::load(weights, &path(name), len, config);
         let head_norm = |name| {
             let present = weights.has(&format!("{}.weight", path(name)));
@@ -69,13 +77,14 @@ impl Layer {
         })
     }
 
-    /// This rank's term of the attention half.
+    /// The attention half, summed over the ranks.
     pub fn attend(
         &self,
         x: &Tensor,
         rotation: &Rotation,
         batch: &[Span],
         cache: &mut KvCache,
+        ring: &mut Communicator,
     ) -> Result<Tensor> {
         let x = self.attention_norm.forward(x)?;
         let heads = |projection: &Projection, norm: &Option<Norm>| {
@@ -85,20 +94,14 @@ impl Layer {
         let q = rotation.apply(&heads(&self.query, &self.query_norm)?)?;
         let k = rotation.apply(&heads(&self.key, &self.key_norm)?)?;
         cache.append(self.index, batch, &k, &heads(&self.value, &None)?)?;
-        self.output.forward(&cache.attend(self.index, batch, &self.groups, &q)?)
+        self.output.forward_summed(&cache.attend(self.index, batch, &self.groups, &q)?, ring)
     }
 
-    /// This rank's term of the feed-forward half.
-    pub fn feed_forward(&self, x: &Tensor) -> Result<Tensor> {
+    /// The feed-forward half, summed over the ranks.
+    pub fn feed_forward(&self, x: &Tensor, ring: &mut Communicator) -> Result<Tensor> {
         let x = self.mlp_norm.forward(x)?;
-        self.down.forward(&swiglu(&self.gate.forward(&x)?, &self.up.forward(&x)?)?)
+        self.down.forward_summed(&swiglu(&self.gate.forward(&x)?, &self.up.forward(&x)?)?, ring)
     }
-}
-
-pub fn sum_over_ranks(term: &Tensor, ring: &mut Communicator) -> Result<Tensor> {
-    let mut values = term.flatten_all()?.to_vec1::<f32>()?;
-    ring.all_reduce(&mut values)?;
-    Ok(Tensor::from_vec(values, term.shape(), term.device())?)
 }
 
 /// A dimension of a weight, and the part of it that this rank holds.
@@ -108,25 +111,37 @@ struct Axis {
 }
 
 struct Projection {
-    linear: Linear,
+    product: Product,
     bias: Option<Tensor>,
 }
 
 impl Projection {
-    fn load(weights: &Weights, name: &str, from: &Axis, to: &Axis) -> Result<Self> {
+    fn load(
+        weights: &Weights,
+        name: &str,
+        from: &Axis,
+        to: &Axis,
+        gpu: Option<&Arc<Gpu>>,
+    ) -> Result<Self> {
         let matrix = weights.matrix(&format!("{name}.weight"), to.whole, from.whole)?;
-        let linear = Linear::pack(matrix, to.own.clone(), from.own.clone())?;
+        let product = Product::load(matrix, to.own.clone(), from.own.clone(), gpu)?;
         let name = format!("{name}.bias");
         let mut bias = None;
-        // Where the ranks' terms are summed, only the first may add it.
-        if weights.has(&name) && from.own.start == 0 {
+        if weights.has(&name) {
             bias = Some(weights.vector(&name, to.whole)?.narrow(0, to.own.start, to.own.len())?);
         }
-        Ok(Self { linear, bias })
+        Ok(Self { product, bias })
     }
 
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let y = self.linear.forward(x)?;
+        self.add_bias(self.product.forward(x)?)
+    }
+
+    fn forward_summed(&self, x: &Tensor, ring: &mut Communicator) -> Result<Tensor> {
+        self.add_bias(self.product.forward_summed(x, ring)?)
+    }
+
+    fn add_bias(&self, y: Tensor) -> Result<Tensor> {
         Ok(match &self.bias {
             Some(bias) => y.broadcast_add(bias)?,
             None => y,

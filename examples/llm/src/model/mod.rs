@@ -2,6 +2,7 @@
 
 mod config;
 mod layer;
+mod product;
 mod rope;
 mod share;
 #[cfg(test)]
@@ -9,14 +10,16 @@ mod tests;
 mod weights;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
 use ringkeeper_worker::Communicator;
 
-use crate::kernels::{KvCache, Linear, Span};
+use crate::kernels::{Gpu, KvCache, Linear, Span};
 pub use config::Config;
-use layer::{Layer, Norm, sum_over_ranks};
+use layer::{Layer, Norm};
+use product::{Product, sum_over_ranks};
 pub use share::Share;
 use weights::Weights;
 
@@ -28,20 +31,24 @@ pub struct Model {
     embedding: Linear,
     layers: Vec<Layer>,
     norm: Norm,
-    /// `None` if tied to the embedding.
-    head: Option<Linear>,
+    /// `None` if the embedding serves, which it can only on the CPU.
+    head: Option<Product>,
 }
 
 impl Model {
-    pub fn load(folder: &Path, rank: usize, ranks: usize) -> Result<Self> {
+    pub fn load(folder: &Path, rank: usize, ranks: usize, gpu: Option<&Arc<Gpu>>) -> Result<Self> {
         let config = Config::read(folder)?;
         let share = Share::of(&config, rank, ranks)?;
         let weights = Weights::open(folder)?;
-        let by_token = |name: &str| -> Result<Linear> {
-            let matrix = weights.matrix(name, config.vocabulary, config.hidden)?;
-            Ok(Linear::pack(matrix, share.vocabulary.clone(), 0..config.hidden)?)
+        let by_token = |name| weights.matrix(name, config.vocabulary, config.hidden);
+        let (tokens, hidden) = (share.vocabulary.clone(), 0..config.hidden);
+        let embedding = by_token("model.embed_tokens.weight")?;
+        let head = match config.tied_head {
+            true => gpu.map(|_| embedding),
+            false => Some(by_token("lm_head.weight")?),
         };
-        let layers = (0..config.layers).map(|index| Layer::load(&weights, index, &config, &share));
+        let layers =
+            (0..config.layers).map(|index| Layer::load(&weights, index, &config, &share, gpu));
 
         let mut fingerprint = blake3::Hasher::new();
         fingerprint.update(bytemuck::cast_slice(config.rope.frequencies()));
@@ -50,10 +57,10 @@ impl Model {
 
         Ok(Self {
             fingerprint: fingerprint.finalize(),
-            embedding: by_token("model.embed_tokens.weight")?,
+            embedding: Linear::pack(embedding, tokens.clone(), hidden.clone())?,
             layers: layers.collect::<Result<_>>()?,
             norm: Norm::load(&weights, "model.norm", config.hidden, &config)?,
-            head: (!config.tied_head).then(|| by_token("lm_head.weight")).transpose()?,
+            head: head.map(|head| Product::load(head, tokens, hidden, gpu)).transpose()?,
             config,
             share,
         })
@@ -73,9 +80,8 @@ impl Model {
         let rotation = self.config.rope.at(batch.iter().flat_map(Span::positions))?;
         let mut x = sum_over_ranks(&self.embed(batch)?, ring)?;
         for layer in &self.layers {
-            let attended = layer.attend(&x, &rotation, batch, cache)?;
-            x = (x + sum_over_ranks(&attended, ring)?)?;
-            x = (sum_over_ranks(&layer.feed_forward(&x)?, ring)? + x)?;
+            x = (layer.attend(&x, &rotation, batch, cache, ring)? + x)?;
+            x = (layer.feed_forward(&x, ring)? + x)?;
         }
 
         let mut rows = 0;
@@ -88,7 +94,11 @@ impl Model {
             return Ok(Vec::new());
         }
         let x = self.norm.forward(&x.index_select(&predicting, 0)?)?;
-        self.gather_logits(&self.head.as_ref().unwrap_or(&self.embedding).forward(&x)?, ring)
+        let logits = match &self.head {
+            Some(head) => head.forward(&x)?,
+            None => self.embedding.forward(&x)?,
+        };
+        self.gather_logits(&logits, ring)
     }
 
     /// Zeros for the tokens that another rank holds.

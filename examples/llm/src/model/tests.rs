@@ -7,7 +7,7 @@ use crate::testing::{assert_close, on_ranks, tiny_config, tiny_model};
 /// after each one's last token as rank 0 has them.
 fn last_logits(folder: &Path, ranks: usize, lengths: &[u32], chunk: u32) -> Vec<Vec<f32>> {
     let mut by_rank = on_ranks(ranks, |ring| {
-        let model = Model::load(folder, ring.rank(), ranks).unwrap();
+        let model = Model::load(folder, ring.rank(), ranks, None).unwrap();
         let mut cache = model.empty_cache();
         let mut logits = Vec::new();
         for start in (0..*lengths.last().unwrap()).step_by(chunk as usize) {
@@ -60,7 +60,8 @@ fn the_ranks_own_each_kv_head_once() {
 #[test]
 fn a_model_that_does_not_fit_is_refused_with_the_reason() {
     let folder = tiny_model(1);
-    let refusal = |ranks| format!("{:#}", Model::load(folder.path(), 0, ranks).err().unwrap());
+    let refusal =
+        |ranks| format!("{:#}", Model::load(folder.path(), 0, ranks, None).err().unwrap());
     assert!(refusal(7).contains("use at most 6"));
 
     let mut config = tiny_config();

@@ -24,7 +24,7 @@ struct Rank {
 impl Rank {
     async fn start() -> Self {
         let (folder, door) = (tiny_model(1), Door::default());
-        let model = model::Model::load(folder.path(), 0, 1).unwrap();
+        let model = model::Model::load(folder.path(), 0, 1, None).unwrap();
         let text = Text::load(folder.path()).unwrap();
         let reader = Reader { text, context: CONTEXT, vocabulary: model.config.vocabulary };
         let listener = bind("127.0.0.1:0".parse().unwrap()).unwrap();

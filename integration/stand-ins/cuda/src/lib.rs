@@ -9,11 +9,12 @@
     reason = "the names and contracts are cuda.h's"
 )]
 
+mod linear;
 mod memory;
 mod stream;
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::slice;
 
 use stream::Stream;
@@ -166,4 +167,40 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
         stream.synchronize();
         memory::with(from, bytes, |all| to.copy_from_slice(all));
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuModuleLoadData(module: &mut usize, _image: *const c_void) -> Status {
+    in_context(|| *module = 1)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleGetFunction(
+    kernel: &mut usize,
+    _: usize,
+    name: *const c_char,
+) -> Status {
+    // SAFETY: the name is a C string.
+    if unsafe { CStr::from_ptr(name) } == c"linear" { answer(kernel, 1) } else { INVALID_VALUE }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuLaunchKernel(
+    _kernel: usize,
+    grid_x: c_uint,
+    grid_y: c_uint,
+    _grid_z: c_uint,
+    block_x: c_uint,
+    block_y: c_uint,
+    _block_z: c_uint,
+    _shared_bytes: c_uint,
+    stream: &Stream,
+    arguments: &[&u64; 6],
+) -> Status {
+    if block_x != 32 || grid_x == 0 || !(1..65536).contains(&grid_y) {
+        return INVALID_VALUE;
+    }
+    let (arguments, covers) =
+        (arguments.map(|it| *it), [grid_x, grid_y * block_y].map(|n| n as usize));
+    in_context(|| stream.enqueue(move || linear::run(arguments, covers)))
 }

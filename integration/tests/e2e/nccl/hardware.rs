@@ -2,7 +2,7 @@
 
 use ringkeeper_integration::Lab;
 
-use super::{Gpus, plugin, sdk};
+use super::{Gpus, llm, plugin, sdk};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -38,4 +38,10 @@ fn plugin_under_pytorch_and_its_overhead() {
             println!("plugin = {is_on}: {line}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_example_server() {
+    llm::answers_alike_before_and_after_a_kill(Gpus::Real);
 }

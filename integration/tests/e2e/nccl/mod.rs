@@ -1,6 +1,7 @@
 //! Jobs on NCCL. The same stories run on the stand-ins and, from `scripts/gpu-checks`, on real GPUs.
 
 mod hardware;
+mod llm;
 mod loading;
 mod mixed_rings;
 mod plugin;
@@ -25,12 +26,16 @@ enum Gpus {
 impl Gpus {
     /// Three ranks of a shell script. It ends in the `[env]` table, so that more may be added.
     fn job(self, lab: &Lab, script: &str) -> String {
+        crate::shell_job(3, script) + &self.environment(lab)
+    }
+
+    fn environment(self, lab: &Lab) -> String {
         let setting = match self {
             Self::StandIns => format!("LD_LIBRARY_PATH = '{}'", stand_ins(lab).display()),
             // A machine with fewer than three GPUs lends one to several ranks.
             Self::Real => "NCCL_MULTI_RANK_GPU_ENABLE = '1'".into(),
         };
-        format!("{}[env]\n{setting}\n", crate::shell_job(3, script))
+        format!("[env]\n{setting}\n")
     }
 }
 

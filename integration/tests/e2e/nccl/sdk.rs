@@ -1,5 +1,7 @@
 //! The stress worker, with its buffers on GPUs and NCCL between them.
 
+use std::fs;
+
 use ringkeeper_integration::process::{freeze, is_alive, kill};
 use ringkeeper_integration::{Lab, wait_for};
 
@@ -69,4 +71,17 @@ fn a_rank_whose_abort_hangs_kills_itself() {
     wait_for("rank 1 to end", || (!is_alive(before[1])).then_some(()));
     assert_eq!(await_stepping_after(&lab, 1).pids()[0], before[0]);
     assert!(lab.logs().contains("NCCL's abort has hung"));
+}
+
+#[test]
+fn a_parked_copy_waits_for_its_turn_and_then_replaces_the_rank() {
+    let lab = Lab::new();
+    let script =
+        format!("[ $RANK = 1 -a -n \"$RINGKEEPER_PARKED\" ] && echo $$ >>parked; {STRESS}");
+    let _up = lab.up(&(Gpus::StandIns.job(&lab, &script) + "[restart]\nwarm = true"));
+    let read_pid = || fs::read_to_string(lab.path("parked")).ok()?.trim().parse::<u32>().ok();
+    let parked = wait_for("a parked copy", read_pid);
+    kill(await_stepping_after(&lab, 0).pids()[1]);
+    assert_eq!(await_stepping_after(&lab, 1).pids()[1], parked);
+    assert_eq!(lab.faults().len(), 1);
 }

@@ -13,6 +13,7 @@ pub struct DeviceBuffer<T> {
     device: Device,
     address: u64,
     count: usize,
+    capacity: usize,
     element: PhantomData<T>,
 }
 
@@ -23,7 +24,8 @@ impl<T: Element> DeviceBuffer<T> {
         device.bind()?;
         // SAFETY: the memory is cleared before anything reads it.
         let address = unsafe { result::malloc_sync(bytes) }.map_err(failed("allocate memory"))?;
-        let buffer = Self { device: device.clone(), address, count, element: PhantomData };
+        let buffer =
+            Self { device: device.clone(), address, count, capacity: count, element: PhantomData };
         // SAFETY: these are the bytes just allocated.
         unsafe { result::memset_d8_async(address, 0, bytes, device.0.stream) }
             .map_err(failed("clear memory"))?;
@@ -34,6 +36,15 @@ impl<T: Element> DeviceBuffer<T> {
         let mut buffer = Self::zeroed(device, elements.len())?;
         buffer.write(elements)?;
         Ok(buffer)
+    }
+
+    /// Gives it `count` elements of no particular value, and allocates only if it never had as many.
+    pub fn reuse_for(&mut self, count: usize) -> Result<(), DeviceError> {
+        if count > self.capacity {
+            *self = Self::zeroed(&self.device, count)?;
+        }
+        self.count = count;
+        Ok(())
     }
 
     /// Overwrites its first elements. Panics if it has fewer than `elements`.

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use cudarc::driver::{DriverError, result, sys};
 
 /// Every function of the driver that this crate calls.
-const SYMBOLS: [&str; 16] = [
+const SYMBOLS: [&str; 19] = [
     "cuInit",
     "cuGetErrorName",
     "cuGetErrorString",
@@ -22,6 +22,9 @@ const SYMBOLS: [&str; 16] = [
     "cuMemsetD8Async",
     "cuMemcpyHtoDAsync_v2",
     "cuMemcpyDtoHAsync_v2",
+    "cuModuleLoadData",
+    "cuModuleGetFunction",
+    "cuLaunchKernel",
 ];
 
 /// Why a GPU or NCCL cannot be used.

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod driver;
+mod function;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use cudarc::driver::sys;
 pub use buffer::DeviceBuffer;
 pub use driver::DeviceError;
 use driver::failed;
+pub use function::DeviceFunction;
 
 /// One GPU, and the stream on which its copies and collectives run. Clones are cheap.
 #[derive(Clone, Debug)]
