@@ -14,9 +14,12 @@ use profiler::{Call, Profiler};
 use ringkeeper_integration::program;
 use ringkeeper_page::{DataType, Function, Reader, Signature, Writer};
 
-const ROUNDS: u64 = 21;
-const CALLS: u64 = 100_000;
+const ROUNDS: u64 = 1001;
+/// Few enough that most rounds are not descheduled.
+const CALLS: u64 = 1000;
 const TARGET_NS: f64 = 200.0;
+/// Each channel adds three calls. Small collectives, where host time matters, use few.
+const FEW_CHANNELS: u8 = 8;
 const NCCL_VERSION: i32 = 23007;
 
 fn main() -> Result<()> {
@@ -31,10 +34,14 @@ fn main() -> Result<()> {
 
     println!("Host time for each collective, median of {ROUNDS} rounds; target {TARGET_NS} ns\n");
     let mut all_met = true;
-    let mut report = |name: &str, nanoseconds: f64| {
-        let met = nanoseconds <= TARGET_NS;
-        println!("{name:>22} {nanoseconds:7.1} ns  {}", if met { "met" } else { "MISSED" });
-        all_met &= met;
+    let mut report = |name: &str, nanoseconds: f64, has_target: bool| {
+        let verdict = match nanoseconds <= TARGET_NS {
+            _ if !has_target => "no target",
+            true => "met",
+            false => "MISSED",
+        };
+        println!("{name:>22} {nanoseconds:7.1} ns  {verdict}");
+        all_met &= verdict != "MISSED";
     };
 
     let mut tally = Writer::open(&page)?.tally(1).context("an empty page has a slot")?;
@@ -44,11 +51,10 @@ fn main() -> Result<()> {
         tally.finish(black_box(signature));
     });
     ensure!(counted_all(), "the page missed a collective");
-    report("the SDK's page", nanoseconds);
+    report("the SDK's page", nanoseconds, true);
     drop(tally);
 
-    // Small collectives, where host time matters, use few channels.
-    for channels in [1, 2, 4, 8] {
+    for channels in [1, 2, 4, 8, 32] {
         let path = program("libringkeeper_nccl_plugin.so");
         let plugin = Profiler::load(&path, NCCL_VERSION, 1, None, [0, 2]).context("no plugin")?;
         let (function, data_type) = (c"AllReduce", c"ncclBfloat16");
@@ -60,7 +66,7 @@ fn main() -> Result<()> {
             running.iter().for_each(|&channel| plugin.channel_stopped(channel));
         });
         ensure!(counted_all(), "the plugin missed a collective");
-        report(&format!("plugin, channels: {channels}"), nanoseconds);
+        report(&format!("plugin, channels: {channels}"), nanoseconds, channels <= FEW_CHANNELS);
         plugin.finalize();
     }
     ensure!(all_met, "a target was missed");

@@ -15,7 +15,7 @@ use std::sync::Once;
 
 use ringkeeper_page::{DataType, Function, Signature};
 
-use crate::Event;
+use crate::Enqueued;
 use crate::handle::Handle;
 
 const SUCCESS: c_int = 0;
@@ -89,28 +89,29 @@ struct CollV3 {
 trait Coll {
     /// # Safety
     /// Its strings must be valid or null.
-    unsafe fn event(&self) -> Event;
+    unsafe fn read(&self) -> Enqueued;
 }
 
 impl Coll for CollV4 {
-    unsafe fn event(&self) -> Event {
+    unsafe fn read(&self) -> Enqueued {
         // SAFETY: by the contract.
         let signature = unsafe { self.signature() };
-        Event::Enqueued { communicator: None, signature, channels: self.channels }
+        Enqueued { communicator: None, signature, channels: self.channels }
     }
 }
 
 impl Coll for CollV3 {
-    unsafe fn event(&self) -> Event {
+    unsafe fn read(&self) -> Enqueued {
         // SAFETY: by the contract.
         let signature = unsafe { self.rest.signature() };
-        Event::Enqueued { communicator: Some(self.communicator), signature, channels: 0 }
+        Enqueued { communicator: Some(self.communicator), signature, channels: 0 }
     }
 }
 
 impl CollV4 {
+    #[inline(never)]
     unsafe fn signature(&self) -> Signature {
-        // SAFETY: as for `Coll::event`.
+        // SAFETY: as for `Coll::read`.
         let names = [self.function, self.data_type].map(|name| unsafe { text(name) });
         let [function, data_type] = names.map(|name| name.unwrap_or_default().to_bytes());
         let (function, root) = match function {
@@ -188,13 +189,13 @@ unsafe extern "C" fn start<Type: Copy + Into<u64>, Detail: Coll>(
     // SAFETY: NCCL passes a whole, zero-filled descriptor of the version that it chose.
     let descriptor = unsafe { descriptor.cast::<Descriptor<Type, Detail>>().as_ref() };
     let event = descriptor.and_then(|descriptor| match descriptor.kind.into() {
-        GROUP => Some(Event::Launch),
+        KERNEL_CH => crate::start_channel(descriptor.parent),
         // SAFETY: a collective's strings are NCCL's own constants.
-        COLL => Some(unsafe { descriptor.detail.event() }),
-        KERNEL_CH => Some(Event::Channel { collective: descriptor.parent }),
+        COLL => crate::enqueue(context, unsafe { descriptor.detail.read() }),
+        GROUP => crate::launch(context),
         _ => None,
     });
-    set(handle, event.and_then(|event| crate::start(context, event)).unwrap_or_default())
+    set(handle, event.unwrap_or_default())
 }
 
 extern "C" fn stop(event: Handle) -> c_int {

@@ -27,14 +27,12 @@ static WATCHES: [OnceLock<Watch>; 96] = [const { OnceLock::new() }; _];
 /// Absent with no supervisor.
 static PAGE: OnceLock<Option<Writer>> = OnceLock::new();
 
-/// What NCCL has just begun.
-enum Event {
-    /// The collectives that follow share one kernel.
-    Launch,
-    /// `channels` is 0 if NCCL does not say.
-    Enqueued { communicator: Option<u64>, signature: Signature, channels: u8 },
-    /// A collective's kernel runs on one more channel.
-    Channel { collective: Handle },
+/// A collective that NCCL has put on a stream.
+struct Enqueued {
+    communicator: Option<u64>,
+    signature: Signature,
+    /// 0 if NCCL does not say.
+    channels: u8,
 }
 
 fn page() -> Option<&'static Writer> {
@@ -53,30 +51,34 @@ fn open(communicator: Option<u64>, name: Option<&CStr>) -> Option<Handle> {
     Some(Handle::new(Kind::Communicator, index))
 }
 
-fn start(context: Handle, event: Event) -> Option<Handle> {
-    let watch = watch_of(context)?;
-    match event {
-        Event::Launch => {
-            watch.launched();
-            // NCCL's own counts include the replays of a CUDA graph only if this is not null.
-            Some(context)
-        }
-        Event::Enqueued { communicator, signature, channels } => {
-            if let Some(communicator) = communicator {
-                watch.count_on(page()?, communicator);
-            }
-            Some(context.with(Kind::Collective, watch.enqueued(signature, channels)))
-        }
-        Event::Channel { collective } => {
-            let number = collective.number_of(Kind::Collective)?;
-            watch_of(collective)?.channel_started(number);
-            Some(collective.with(Kind::Channel, number))
-        }
-    }
+/// The collectives that follow share one kernel.
+fn launch(context: Handle) -> Option<Handle> {
+    watch_of(context)?.launched();
+    // NCCL's own counts include the replays of a CUDA graph only if this is not null.
+    Some(context)
 }
 
+fn enqueue(context: Handle, collective: Enqueued) -> Option<Handle> {
+    let watch = watch_of(context)?;
+    if let Some(communicator) = collective.communicator {
+        watch.count_on(page()?, communicator);
+    }
+    Some(context.with(Kind::Collective, watch.enqueued(collective.signature, collective.channels)))
+}
+
+/// A collective's kernel runs on one more channel.
+#[inline]
+fn start_channel(collective: Handle) -> Option<Handle> {
+    let number = collective.number_of(Kind::Collective)?;
+    watch_of(collective)?.channel_started(number);
+    Some(collective.with(Kind::Channel, number))
+}
+
+#[inline]
 fn stop(event: Handle) {
-    if let Some((watch, number)) = watch_of(event).zip(event.number_of(Kind::Channel)) {
+    if let Some(number) = event.number_of(Kind::Channel)
+        && let Some(watch) = watch_of(event)
+    {
         watch.channel_stopped(number);
     }
 }

@@ -19,7 +19,7 @@ pub struct Watch {
     launches: AtomicU64,
     /// The newest collective's number. They start at 1, and go on across communicators.
     newest: AtomicU64,
-    records: Box<[Record]>,
+    records: Box<[Record; BACKLOG as usize]>,
     progress: Mutex<Option<Progress>>,
 }
 
@@ -42,12 +42,15 @@ struct Progress {
 
 impl Watch {
     pub fn new() -> Self {
+        // Made on the heap, as the stack is the host's and may be small.
+        let records: Box<[_]> = (0..BACKLOG).map(|_| Record::default()).collect();
+        let Ok(records) = records.try_into() else { unreachable!("there are that many") };
         Self {
             claimed: AtomicBool::new(false),
             identified: AtomicBool::new(false),
             launches: AtomicU64::new(0),
             newest: AtomicU64::new(0),
-            records: (0..BACKLOG).map(|_| Record::default()).collect(),
+            records,
             progress: Mutex::new(None),
         }
     }
@@ -93,19 +96,21 @@ impl Watch {
 
     /// Collectives that share a kernel start in any order, so all before this one are entered too.
     /// That way all ranks count them in the order in which they were enqueued.
+    #[inline]
     pub fn channel_started(&self, number: u64) {
         if self.record(number).is_none_or(|record| raise(&record.started) == 1) {
-            self.advance(|progress| self.enter_up_to(number, progress));
+            self.advance(move |progress| self.enter_up_to(number, progress));
         }
     }
 
+    #[inline]
     pub fn channel_stopped(&self, number: u64) {
         let Some(record) = self.record(number) else {
-            return self.advance(|progress| (number <= progress.finished).then_some(()));
+            return self.advance(move |progress| (number <= progress.finished).then_some(()));
         };
         raise(&record.stopped);
         if record.has_finished() {
-            self.advance(|progress| {
+            self.advance(move |progress| {
                 self.enter_up_to(number, progress)?;
                 self.finish(record.launch.load(Relaxed), progress)
             });
@@ -134,6 +139,7 @@ impl Watch {
     }
 
     /// A `step` that has lost a record ends the counting: no counters are better than wrong ones.
+    #[inline(never)]
     fn advance(&self, step: impl FnOnce(&mut Progress) -> Option<()>) {
         if let Ok(mut progress) = self.progress.try_lock()
             && progress.as_mut().is_some_and(|progress| step(progress).is_none())

@@ -139,6 +139,7 @@ impl Profiler {
     }
 
     /// The type is at byte 0, the parent at 8, and the detail from 24 on.
+    #[inline(always)]
     fn start(&self, kind: usize, parent: Handle, detail: &[usize]) -> Handle {
         let (mut descriptor, mut handle) = (Descriptor::default(), 0);
         // Before version 5 the type is one byte, and padding follows.
