@@ -62,7 +62,9 @@ impl Collective {
     }
 
     pub fn result(&self, rank: usize, sources: &[Vec<u8>]) -> Vec<u8> {
+        let is_lossy = std::env::var_os("STAND_IN_NCCL_LOSES_A_TERM").is_some();
         match self.function {
+            Function::AllReduce if is_lossy => self.sum(0, &sources[1..]),
             Function::Broadcast => sources[self.root as usize].clone(),
             Function::AllGather => sources.concat(),
             Function::AllReduce => self.sum(0, sources),

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `STAND_IN_NCCL_VERSION` | the version code, which also picks the plugin's interface; 23007 |
 //! | `STAND_IN_NCCL_HANG_IN_ABORT` | a file: the abort that manages to remove it never returns |
+//! | `STAND_IN_NCCL_LOSES_A_TERM` | an all-reduce leaves out rank 0, and reports success |
 
 #![allow(non_snake_case, reason = "the names are nccl.h's")]
 

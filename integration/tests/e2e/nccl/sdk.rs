@@ -5,7 +5,7 @@ use std::fs;
 use ringkeeper_integration::process::{freeze, is_alive, kill};
 use ringkeeper_integration::{Lab, wait_for};
 
-use super::{Gpus, SHORT_TIMEOUTS, STRESS, await_stepping_after};
+use super::{Gpus, SHORT_TIMEOUTS, STRESS, await_stepping_after, has_evidence};
 
 pub fn computes_every_collective(gpus: Gpus, elements: u32) {
     let lab = Lab::new();
@@ -51,6 +51,15 @@ pub fn re_forms_in_place(gpus: Gpus) {
 #[test]
 fn every_collective_is_right() {
     computes_every_collective(Gpus::StandIns, 1001);
+}
+
+#[test]
+fn the_stress_worker_notices_a_wrong_sum() {
+    let lab = Lab::new();
+    let more = "STAND_IN_NCCL_LOSES_A_TERM = '1'\n[restart]\nbudget = 0";
+    assert_eq!(lab.up(&(Gpus::StandIns.job(&lab, STRESS) + more)).await_exit(), Some(1));
+    assert!(lab.logs().contains("WRONG RESULT: the all-reduce of step 1"));
+    assert!(has_evidence(&lab.faults()[0], "code 70"), "{:?}", lab.faults());
 }
 
 #[test]

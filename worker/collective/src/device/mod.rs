@@ -103,3 +103,33 @@ impl Drop for Handles {
         let _ = unsafe { result::stream::destroy(self.stream) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::mem::ManuallyDrop;
+    use std::ptr;
+
+    use super::*;
+    use crate::{Abort, Buffer, BufferMut, Communicator, Error};
+
+    #[test]
+    fn a_reduction_between_two_kinds_of_memory_is_refused_before_it_touches_either() {
+        let handles = Handles { context: ptr::null_mut(), stream: ptr::null_mut() };
+        let device = ManuallyDrop::new(Device(Arc::new(handles)));
+        // SAFETY: they have no elements.
+        let (source, destination) = unsafe {
+            (Buffer::<f32>::on_device(&device, 0, 0), BufferMut::on_device(&device, 0, 0))
+        };
+        let ring = || Communicator::alone(Abort::new().unwrap());
+        let refusal = |direction| {
+            Err(Error::Usage(format!(
+                "cannot reduce from {direction} memory; put both buffers in one"
+            )))
+        };
+        assert_eq!(ring().reduce_scatter(source, &mut []), refusal("device memory into host"));
+        assert_eq!(
+            ring().reduce_scatter(&[0.0_f32; 0], destination),
+            refusal("host memory into device")
+        );
+    }
+}
