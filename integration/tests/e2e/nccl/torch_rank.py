@@ -28,6 +28,8 @@ for kib in (4, 1024):
         dist.all_reduce(data)
     torch.cuda.synchronize()
     if dist.get_rank() == 0:
-        print(f"{kib} KiB: {(time.perf_counter() - started) / CALLS * 1e6:.1f} us a call")
+        print(
+            f"{kib} KiB: {(time.perf_counter() - started) / CALLS * 1e6:.1f} us a call"
+        )
 print("counted" if finished_by_plugin() > CALLS else "unseen", "by the plugin")
 dist.destroy_process_group()
