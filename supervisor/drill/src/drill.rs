@@ -269,15 +269,16 @@ impl<'a> Drill<'a> {
 
     async fn stop(&mut self) {
         let Some(subject) = self.subject.take() else { return };
-        if self.findings.began.is_some() {
-            self.judge_calm();
-        }
         let (run, pids) = (subject.run, self.lookout.read(View::pids));
         let has_ended = subject.end(self.options.spec.timeouts.stop + LEAST_PATIENCE).await;
         if !has_ended {
             self.findings
                 .problems
                 .push(Flaw::Hang.because("the job did not stop when it was told to"));
+        }
+        // By now the ranks' last lines have been read.
+        if self.findings.began.is_some() {
+            self.judge_calm();
         }
         let pids = if self.options.is_borrowed { pids } else { Vec::new() };
         let here = Run { home: self.home, number: run }.lasting_orphans(&pids).await;

@@ -22,7 +22,7 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
 use crate::Error;
-use crate::watch::{Lookout, controller, has_ended, traffic};
+use crate::watch::{Lookout, View, controller, has_ended, traffic};
 
 /// What a rank prints when a result that it has checked is wrong.
 const WRONG_RESULT: &str = "WRONG RESULT";
@@ -85,8 +85,10 @@ impl Subject {
 
     pub fn drive_traffic(&mut self, home: &Home, spec: &JobSpec, lookout: &Lookout) {
         for stream in 0..traffic::STREAMS {
+            let home = home.clone();
+            let locate = move |view: &View| traffic::gateway(&home, view);
             self.watchers.spawn(traffic::drive(
-                home.clone(),
+                locate,
                 traffic::api_key(spec),
                 stream,
                 lookout.clone(),

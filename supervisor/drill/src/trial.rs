@@ -187,16 +187,21 @@ impl Umpire<'_> {
         {
             trial.misfire = Some("the controller never missed etcd".into());
         }
-        let mut over_at = self.lookout.now();
-        if let Some(Word::Undone { at }) = saboteurs[0].word(lasts).await {
-            over_at = self.lookout.place(at, trial.injected_at);
-        }
+        let (over_at, mut overrun) = match saboteurs[0].word(lasts).await {
+            Some(Word::Undone { at }) => (self.lookout.place(at, trial.injected_at), None),
+            Some(Word::Refused(reason)) => (self.lookout.now(), Some(reason)),
+            _ => (self.lookout.now(), None),
+        };
         let shortest = self.spec.timeouts.silent.min(self.spec.timeouts.collective);
-        if trial.fault == Fault::Pause && over_at - trial.injected_at > shortest * 9 / 10 {
-            // As on a starved machine. A verdict on that would be no false one.
-            trial.misfire = Some("the pause ran as long as a freeze".into());
+        if trial.fault == Fault::Pause && over_at - trial.injected_at > shortest * 3 / 4 {
+            overrun = Some("this machine is too busy to keep a pause short".into());
+        }
+        if overrun.is_some() {
+            // A verdict on that would be no false one.
+            trial.misfire = overrun;
             trial.allowance.restart = true;
-            trial.allowance.suspects.push(trial.target.node.clone());
+            trial.allowance.suspects =
+                self.lookout.read(|it| it.job.ranks.iter().map(|it| it.node.clone()).collect());
         }
 
         let has_healed = |view: &View| match trial.fault {

@@ -56,6 +56,8 @@ pub struct Summary {
 pub struct Entry {
     pub fault: Fault,
     pub target: Option<Target>,
+    /// All whom a verdict had to name.
+    pub culprits: Vec<Target>,
     pub outcome: Outcome,
     /// Absent, with the reason in `skipped`, if it proves nothing.
     pub passed: Option<bool>,
@@ -128,6 +130,7 @@ impl Findings {
         self.entries.push_mut(Entry {
             fault: trial.fault,
             target: Some(trial.target.clone()),
+            culprits: trial.blows.iter().flat_map(|blow| blow.culprits.clone()).collect(),
             outcome: score.outcome,
             passed: counts.then_some(score.outcome != Outcome::Failed),
             skipped: trial.misfire.clone().filter(|_| !counts),
@@ -148,6 +151,7 @@ impl Findings {
         self.entries.push_mut(Entry {
             fault,
             target: None,
+            culprits: Vec::new(),
             outcome: Outcome::Skipped,
             passed: None,
             skipped: Some(reason),

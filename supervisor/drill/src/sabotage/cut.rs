@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::future::pending;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ringkeeper_host::{Home, Lock};
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::nft::{Rule, Table};
 use super::processes::Run;
-use super::{Refusal, say_struck, sockets};
+use super::{Herald, Refusal, sockets};
 
 const LOOK_FOR_CONNECTIONS_EVERY: Duration = Duration::from_millis(2);
 
@@ -39,16 +39,21 @@ pub(crate) enum Cut {
     RanksOnly,
 }
 
-pub(super) async fn link(run: Run<'_>, link: Link) -> Result<(), Refusal> {
+pub(super) async fn link(run: Run<'_>, link: Link, herald: &Herald) -> Result<(), Refusal> {
     let mut table = Table::new()?;
     let rules = rules(run, &link)?;
+    let mut cut_at = Instant::now();
     table.drop_packets(&rules)?;
-    say_struck(None);
+    herald.struck(None);
     let Cut::Flapping { down, up } = link.cut else { return pending().await };
     loop {
         sleep(down).await;
         table.clear()?;
+        if cut_at.elapsed() > down + up {
+            return Err("this machine is too busy to keep a flap short".into());
+        }
         sleep(up).await;
+        cut_at = Instant::now();
         table.drop_packets(&rules)?;
     }
 }
@@ -78,23 +83,30 @@ fn rules(run: Run, link: &Link) -> Result<Vec<Rule>, Refusal> {
 
 /// Others may use that etcd from this machine, so the controller's connections are cut one by one,
 /// as it makes them.
-pub(super) async fn etcd(home: &Home, urls: &[String]) -> Result<(), Refusal> {
+pub(super) async fn etcd(home: &Home, urls: &[String], herald: &Herald) -> Result<(), Refusal> {
     let controller = Lock::holder(&home.controller_lock());
     let addresses = |url: &String| reqwest::Url::parse(url).ok()?.socket_addrs(|| None).ok();
     let members: Vec<SocketAddr> = urls.iter().filter_map(addresses).flatten().collect();
     let (mut table, mut cut) = (Table::new()?, BTreeSet::new());
-    loop {
-        let is_first = cut.is_empty();
+    let mut cut_new = || {
         let mut new = sockets::of(controller.as_slice(), "tcp");
         new.retain(|socket| members.contains(&socket.remote) && cut.insert(*socket));
-        if !new.is_empty() {
-            table.drop_packets(&new.into_iter().flat_map(Rule::connection).collect::<Vec<_>>())?;
+        let rules: Vec<_> = new.into_iter().flat_map(Rule::connection).collect();
+        if rules.is_empty() { Ok(false) } else { table.drop_packets(&rules).map(|()| true) }
+    };
+    if !cut_new()? {
+        return Err("the controller has no connection to etcd".into());
+    }
+    herald.struck(None);
+    // The kernel's tables are slow to read. A new socket may be connected only by the second look.
+    let mut last_two = [BTreeSet::new(), BTreeSet::new()];
+    loop {
+        let open = sockets::inodes(controller.as_slice());
+        if !open.is_subset(&last_two[0]) {
+            cut_new()?;
         }
-        match (is_first, cut.is_empty()) {
-            (_, true) => return Err("the controller has no connection to etcd".into()),
-            (true, false) => say_struck(None),
-            (false, false) => {}
-        }
+        last_two.swap(0, 1);
+        last_two[1] = open;
         sleep(LOOK_FOR_CONNECTIONS_EVERY).await;
     }
 }

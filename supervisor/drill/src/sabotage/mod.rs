@@ -20,7 +20,8 @@ use ringkeeper_host::{Home, Lock};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::sleep;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
 pub(crate) use self::cut::{Cut, Link};
 use self::processes::{Run, Stopped};
@@ -28,6 +29,7 @@ use crate::FORBIDDING_FILE;
 
 /// Clocks that differ by more than this cannot make two deeds coincide, and must not delay one.
 const LONGEST_FUSE: Duration = Duration::from_secs(3);
+const STRIKE_WITHIN: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Order {
@@ -35,6 +37,7 @@ pub(crate) struct Order {
     pub deed: Deed,
     /// For deeds that are to coincide.
     pub not_before: Option<SystemTime>,
+    /// From when it lands.
     pub lasts: Duration,
     /// The drill holds its standard input. Otherwise it is a job, which ends with the drill.
     pub is_tethered: bool,
@@ -117,13 +120,19 @@ pub async fn run(home: &Home, order: &str) -> io::Result<()> {
     let drill_let_go = async {
         let _ = tokio::task::spawn_blocking(|| io::stdin().read(&mut [0])).await;
     };
+    let herald = Herald::default();
+    let time_is_up = async {
+        if timeout(STRIKE_WITHIN, herald.0.notified()).await.is_ok() {
+            sleep(lasts).await;
+        }
+    };
     let held = async {
         let fuse = not_before.and_then(|at| at.duration_since(SystemTime::now()).ok());
         sleep(fuse.unwrap_or_default().min(LONGEST_FUSE)).await;
         tokio::select! {
             biased;
-            outcome = commit(Run { home, number: run }, deed) => outcome,
-            () = sleep(lasts) => Ok(()),
+            outcome = commit(Run { home, number: run }, deed, &herald) => outcome,
+            () = time_is_up => Ok(()),
         }
     };
     tokio::select! {
@@ -138,27 +147,29 @@ pub async fn run(home: &Home, order: &str) -> io::Result<()> {
 }
 
 /// Returns only if there is nothing to hold.
-async fn commit(run: Run<'_>, deed: Deed) -> Result<(), Refusal> {
+async fn commit(run: Run<'_>, deed: Deed, herald: &Herald) -> Result<(), Refusal> {
     if run.home.root().join(FORBIDDING_FILE).exists() {
         return Err("its machine forbids drills".into());
     }
     match deed {
-        Deed::Kill { pid } => ranks::kill(run, pid),
-        Deed::KillTwice { rank, pid } => ranks::kill_twice(run, rank, pid).await,
-        Deed::Freeze { pid } => hold(Stopped::new(run.tree(pid)?)).await,
-        Deed::Throttle { pid, period } => ranks::throttle(run, pid, period).await,
-        Deed::Ask { rank, pid, request } => hold(ranks::ask(run, rank, pid, &request).await?).await,
-        Deed::LoseNode { node, pids } => hold(ranks::stop_node(run, &node, &pids)?).await,
-        Deed::Cut(link) => cut::link(run, link).await,
-        Deed::CutEtcd { urls } => cut::etcd(run.home, &urls).await,
-        Deed::HideStore { store } => hold(store::hide(store)?).await,
+        Deed::Kill { pid } => ranks::kill(run, pid, herald),
+        Deed::KillTwice { rank, pid } => ranks::kill_twice(run, rank, pid, herald).await,
+        Deed::Freeze { pid } => herald.hold(Stopped::new(run.tree(pid)?)).await,
+        Deed::Throttle { pid, period } => ranks::throttle(run, pid, period, herald).await,
+        Deed::Ask { rank, pid, request } => {
+            herald.hold(ranks::ask(run, rank, pid, &request).await?).await
+        }
+        Deed::LoseNode { node, pids } => herald.hold(ranks::stop_node(run, &node, &pids)?).await,
+        Deed::Cut(link) => cut::link(run, link, herald).await,
+        Deed::CutEtcd { urls } => cut::etcd(run.home, &urls, herald).await,
+        Deed::HideStore { store } => herald.hold(store::hide(store)?).await,
         Deed::Corrupt { rank, pid, store } => {
-            hold(store::corrupt(run, rank, pid, &store).await?).await
+            herald.hold(store::corrupt(run, rank, pid, &store).await?).await
         }
         Deed::KillController => {
             let controller = Lock::holder(&run.home.controller_lock());
             controller.ok_or("the controller's process was not found")?.signal(Signal::KILL);
-            say_struck(None);
+            herald.struck(None);
             Ok(())
         }
         Deed::Census { pids } => {
@@ -168,14 +179,21 @@ async fn commit(run: Run<'_>, deed: Deed) -> Result<(), Refusal> {
     }
 }
 
-async fn hold<T>(_guard: T) -> Result<(), Refusal> {
-    say_struck(None);
-    pending().await
-}
+/// Tells the drill that a deed has landed, and starts the time for which it lasts.
+#[derive(Default)]
+struct Herald(Notify);
 
-fn say_struck(pid: Option<u32>) {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    say(&Word::Struck { at: SystemTime::now(), host, pid });
+impl Herald {
+    async fn hold<T>(&self, _guard: T) -> Result<(), Refusal> {
+        self.struck(None);
+        pending().await
+    }
+
+    fn struck(&self, pid: Option<u32>) {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        say(&Word::Struck { at: SystemTime::now(), host, pid });
+        self.0.notify_one();
+    }
 }
 
 /// Nobody may be listening any more, and that must not keep a deed from being undone.

@@ -12,25 +12,30 @@ use rustix::process::Signal;
 use tokio::time::sleep;
 
 use super::processes::{Run, Stopped, arguments};
-use super::{Refusal, say_struck};
+use super::{Herald, Refusal};
 
 const POLL: Duration = Duration::from_millis(1);
 
-pub(super) fn kill(run: Run, pid: u32) -> Result<(), Refusal> {
+pub(super) fn kill(run: Run, pid: u32, herald: &Herald) -> Result<(), Refusal> {
     run.member(pid)?.signal(Signal::KILL);
-    say_struck(Some(pid));
+    herald.struck(Some(pid));
     Ok(())
 }
 
 /// A recovery can be over in milliseconds, too soon for a second order to arrive.
-pub(super) async fn kill_twice(run: Run<'_>, rank: u32, first: u32) -> Result<(), Refusal> {
+pub(super) async fn kill_twice(
+    run: Run<'_>,
+    rank: u32,
+    first: u32,
+    herald: &Herald,
+) -> Result<(), Refusal> {
     let mut api = OperatorClient::new(local::channel(&run.home.controller_socket()));
     let mut job = async || {
         let status = api.get_status(StatusRequest::default()).await.ok()?.into_inner();
         status.jobs.into_iter().find(|job| job.run == run.number)
     };
     job().await.ok_or("the controller does not answer")?;
-    kill(run, first)?;
+    kill(run, first, herald)?;
     loop {
         if let Some(job) = job().await
             && let Some(pid) = job.ranks.get(rank as usize).and_then(|it| it.pid)
@@ -39,15 +44,20 @@ pub(super) async fn kill_twice(run: Run<'_>, rank: u32, first: u32) -> Result<()
             if job.state == "running" {
                 return Err("the recovery was over before the second blow".into());
             }
-            return kill(run, pid);
+            return kill(run, pid, herald);
         }
         sleep(POLL).await;
     }
 }
 
-pub(super) async fn throttle(run: Run<'_>, pid: u32, period: Duration) -> Result<(), Refusal> {
+pub(super) async fn throttle(
+    run: Run<'_>,
+    pid: u32,
+    period: Duration,
+    herald: &Herald,
+) -> Result<(), Refusal> {
     let tree = run.tree(pid)?;
-    say_struck(None);
+    herald.struck(None);
     loop {
         let stopped = Stopped::new(tree.clone());
         sleep(period / 2).await;

@@ -13,15 +13,19 @@ pub(super) struct Socket {
     pub remote: SocketAddr,
 }
 
-/// `protocol` is `tcp` or `udp`.
-pub(super) fn of(processes: &[Identity], protocol: &str) -> Vec<Socket> {
+pub(super) fn inodes(processes: &[Identity]) -> BTreeSet<u64> {
     let descriptors =
         processes.iter().filter_map(|it| fs::read_dir(format!("/proc/{}/fd", it.pid)).ok());
     let inode = |entry: fs::DirEntry| {
         let target = fs::read_link(entry.path()).ok()?;
         target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
     };
-    let owned: BTreeSet<u64> = descriptors.flatten().flatten().filter_map(inode).collect();
+    descriptors.flatten().flatten().filter_map(inode).collect()
+}
+
+/// `protocol` is `tcp` or `udp`.
+pub(super) fn of(processes: &[Identity], protocol: &str) -> Vec<Socket> {
+    let owned = inodes(processes);
     let tables =
         ["", "6"].map(|family| fs::read_to_string(format!("/proc/self/net/{protocol}{family}")));
     let rows = tables.iter().flatten().flat_map(|table| table.lines()).filter_map(parse);

@@ -7,7 +7,6 @@ pub(crate) mod tests;
 use std::fmt;
 use std::time::Duration;
 
-use ringkeeper_core::Short;
 use ringkeeper_proto::operator::Culprit;
 use serde::Serialize;
 
@@ -157,7 +156,8 @@ fn check_answer(blow: &Blow, sightings: &[Sighting], rules: Rules) -> Option<Pro
         return Some(flaw.because(format!("there was no {}{culprits}", blow.kinds[0])));
     };
     let (took, bound) = (answer.at.saturating_sub(blow.at), blow.within + rules.slack);
-    let detail = format!("the verdict took {}, and may take {}", Short(took), Short(bound));
+    let detail =
+        format!("the verdict took {} ms, and may take {} ms", took.as_millis(), bound.as_millis());
     (took > bound).then(|| Flaw::LateVerdict.because(detail))
 }
 

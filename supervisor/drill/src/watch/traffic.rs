@@ -59,7 +59,12 @@ pub(crate) fn compare(expected: &str, text: &str) -> Option<String> {
         .then(|| format!("an answer was {text:?}, and undisturbed it is {expected:?}"))
 }
 
-pub(crate) async fn drive(home: Home, api_key: Option<String>, stream: usize, lookout: Lookout) {
+pub(crate) async fn drive(
+    locate: impl Fn(&View) -> Option<SocketAddr>,
+    api_key: Option<String>,
+    stream: usize,
+    lookout: Lookout,
+) {
     // We speak no TLS, but a client cannot be built without a provider.
     #[allow(deprecated, reason = "the alternative, aws-lc, is a long C build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -67,7 +72,7 @@ pub(crate) async fn drive(home: Home, api_key: Option<String>, stream: usize, lo
     let bearer = api_key.and_then(|key| format!("Bearer {key}").parse().ok());
     let headers = bearer.map(|value| (AUTHORIZATION, value)).into_iter().collect();
     let client = client.default_headers(headers).redirect(Policy::none()).build();
-    let asker = Asker { client: client.expect("it needs no file"), home, stream, lookout };
+    let asker = Asker { client: client.expect("it needs no file"), locate, stream, lookout };
     let finish = |wrong: Option<String>| {
         asker.lookout.change(|view, _| {
             view.answers[stream] += 1;
@@ -88,20 +93,20 @@ pub(crate) async fn drive(home: Home, api_key: Option<String>, stream: usize, lo
     }
 }
 
-struct Asker {
+struct Asker<L> {
     client: Client,
-    home: Home,
+    locate: L,
     stream: usize,
     lookout: Lookout,
 }
 
-impl Asker {
+impl<L: Fn(&View) -> Option<SocketAddr>> Asker<L> {
     /// Asks until one answer is whole. Under one key, the gateway goes on where it broke off.
     async fn answer(&self) -> String {
         let key = format!("drill-{:032x}", fastrand::u128(..));
         let (mut text, mut has_broken) = (String::new(), false);
         loop {
-            let Some(address) = self.lookout.read(|view| gateway(&self.home, view)) else {
+            let Some(address) = self.lookout.read(&self.locate) else {
                 sleep(RETRY_AFTER).await;
                 continue;
             };
@@ -172,5 +177,49 @@ impl Asker {
         let request =
             request.header("Content-Type", "application/json").header("Idempotency-Key", key);
         request.body(body.to_string()).send().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Read, Write};
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// Gives these answers in turn, a token for each word. One that ends in "..." breaks off.
+    fn serve(listener: TcpListener, answers: &[&str]) {
+        let mut answers = answers.iter();
+        while answers.len() > 0 {
+            let mut client = BufReader::new(listener.accept().unwrap().0);
+            let head = (&mut client).lines().map(Result::unwrap).take_while(|it| !it.is_empty());
+            let lengths = head.filter_map(|it| it.strip_prefix("content-length: ")?.parse().ok());
+            let mut reply = "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n".to_owned();
+            if let Some(length) = lengths.last() {
+                client.read_exact(&mut vec![0; length]).unwrap();
+                let answer = answers.next().unwrap();
+                for token in answer.trim_end_matches("...").split_inclusive(' ') {
+                    reply += &format!("data: {}\n\n", json!({"choices": [{"text": token}]}));
+                }
+                reply += if answer.ends_with("...") { "" } else { "data: [DONE]\n\n" };
+            }
+            client.get_mut().write_all(reply.as_bytes()).unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn a_lost_token_a_repeated_one_and_a_broken_stream_are_each_seen() {
+        let answers = ["a b c", "a b c", "a c", "a b b c", "a ...", "a b c"];
+        let (listener, lookout) = (TcpListener::bind("127.0.0.1:0").unwrap(), Lookout::new());
+        let address = listener.local_addr().unwrap();
+        std::thread::spawn(move || serve(listener, &answers));
+        // Once the listener is gone, its port may be anybody's.
+        let locate = move |view: &View| (view.answers[0] < 5).then_some(address);
+        tokio::spawn(drive(locate, None, 0, lookout.clone()));
+        assert!(lookout.until(Duration::from_secs(120), |view| view.answers[0] == 5).await);
+
+        let observed = lookout.change(|view, _| view.take_observations());
+        let expected = ["a c", "a b b c"].map(|text| compare("a b c", text).unwrap());
+        assert_eq!((observed.wrong_results, observed.broken_streams), (expected.into(), 1));
     }
 }

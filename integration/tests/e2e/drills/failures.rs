@@ -1,0 +1,56 @@
+//! Jobs that do not survive, which a drill must say.
+
+use ringkeeper_integration::{Lab, wait_for};
+
+use super::{drill, faults};
+use crate::shell_job;
+
+/// Kills a rank that runs `again` the second time, and returns the flaws that the drill finds.
+fn flaws(again: &str, flags: &str) -> Vec<String> {
+    let lab = Lab::new();
+    let script = format!("mkdir once 2>/dev/null && exec test-rank; {again}");
+    lab.write("job.toml", shell_job(1, &script) + "restart.budget = 1");
+    let report = drill(&lab, format!("job.toml --faults kill {flags}").trim());
+    assert_eq!(report["passed"], false);
+    wait_for("all to end", || lab.processes().is_empty().then_some(()));
+    let problems = [&faults(&report)[0], &report].map(|it| it["problems"].as_array().unwrap());
+    problems.into_iter().flatten().map(|it| it["kind"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn a_job_that_hangs_after_its_restart_fails() {
+    assert_eq!(flaws("exec sleep 600", "--patience 3s"), ["hang"]);
+}
+
+#[test]
+fn a_job_that_may_restart_and_does_not_come_back_fails() {
+    assert!(flaws("exit 3", "").contains(&"not-recovered".into()));
+}
+
+#[test]
+fn a_wrong_result_fails_though_the_job_goes_on() {
+    assert_eq!(flaws("echo WRONG RESULT; exec test-rank", ""), ["wrong-result"]);
+}
+
+#[test]
+fn a_drill_that_could_inject_nothing_does_not_pass() {
+    let report = drill(&Lab::new(), "--faults etcd-down,kill-gateway --duration 1h");
+    assert_eq!((&report["passed"], faults(&report).len()), (&false.into(), 2));
+}
+
+#[test]
+fn bad_input_is_refused_with_its_fix() {
+    let lab = Lab::new();
+    lab.write("job.toml", "command = ['no-such-program']");
+    lab.write("file", "");
+    for (arguments, advice) in [
+        ("--faults explode", "the faults are kill, freeze, pause"),
+        ("--duration 5", "such as 500ms"),
+        ("--report file/out", "a folder that you may write"),
+        ("missing.toml", "Name a job file"),
+        ("job.toml", "is not on PATH"),
+    ] {
+        let ran = lab.run(["drill"].into_iter().chain(arguments.split(' ')));
+        assert!(ran.code == Some(2) && ran.stderr.contains(advice), "{arguments}: {ran:?}");
+    }
+}
