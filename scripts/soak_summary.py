@@ -10,7 +10,14 @@ from typing import Any
 Document = dict[str, Any]
 
 # The rest may each spoil one fault in a hundred.
-NEVER = ["hang", "not-recovered", "wrong-result", "broken-stream", "orphan", "false-restart"]
+NEVER = [
+    "hang",
+    "not-recovered",
+    "wrong-result",
+    "broken-stream",
+    "orphan",
+    "false-restart",
+]
 # How far a daemon may grow, from early in its drill to late, and still count as flat.
 FLAT = {"memory_kib": 512, "descriptors": 4}
 
@@ -20,7 +27,9 @@ def spread(times: list[int]) -> str:
 
 
 def show_times(faults: list[Document]) -> None:
-    print(f"  {'fault':20}{'count':>6}{'failed':>8}{'detected, ms':>16}{'recovered, ms':>16}")
+    print(
+        f"  {'fault':20}{'count':>6}{'failed':>8}{'detected, ms':>16}{'recovered, ms':>16}"
+    )
     for name in sorted({it["fault"] for it in faults}):
         own = [it for it in faults if it["fault"] == name]
         detected, recovered = (
@@ -35,7 +44,9 @@ def check_growth(reports: list[Document]) -> list[str]:
     misses = []
     for measure, most in FLAT.items():
         trends = [it for report in reports for it in report["trends"]]
-        trends = [it for it in trends if it["measure"] == measure and not it["restarts"]]
+        trends = [
+            it for it in trends if it["measure"] == measure and not it["restarts"]
+        ]
         if trends:
             worst = max(trends, key=lambda it: it["late"] - it["early"])
             growth = f"{worst['of']}, from {worst['early']} to {worst['late']}"
@@ -51,15 +62,21 @@ def check_part(name: str, folders: list[Path]) -> list[str]:
     reports = [json.loads(path.read_text()) for path in paths if path.exists()]
     entries = [it for report in reports for it in report["faults"]]
     faults = [it for it in entries if it["passed"] is not None]
-    flaws = Counter(problem["kind"] for it in faults + reports for problem in it["problems"])
+    flaws = Counter(
+        problem["kind"] for it in faults + reports for problem in it["problems"]
+    )
     owed = [it for it in faults if it["outcome"] != "undisturbed"]
     right = sum(it["blamed_right"] for it in owed)
     seconds = max((report["duration_ms"] for report in reports), default=0) // 1000
 
-    print(f"{name}: {len(faults)} faults in {seconds} s, {len(entries) - len(faults)} skipped")
+    print(
+        f"{name}: {len(faults)} faults in {seconds} s, {len(entries) - len(faults)} skipped"
+    )
     show_times(faults)
     print(f"  blamed rightly: {right} of the {len(owed)} that restarted or failed")
-    print("  " + ", ".join(f"{flaw}: {flaws[flaw]}" for flaw in [*NEVER, "late-verdict"]))
+    print(
+        "  " + ", ".join(f"{flaw}: {flaws[flaw]}" for flaw in [*NEVER, "late-verdict"])
+    )
     misses = check_growth(reports) + [flaw for flaw in NEVER if flaws[flaw]]
     if sum(report["complete"] for report in reports) < len(folders) or not faults:
         misses.append("a drill did not run to its end")

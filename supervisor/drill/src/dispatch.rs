@@ -8,11 +8,11 @@ use std::time::Duration;
 use ringkeeper_host::log::Line;
 use ringkeeper_host::process::Identity;
 use ringkeeper_host::{Home, Lock};
-use ringkeeper_proto::local;
 use ringkeeper_proto::machines::PageRequest;
 use ringkeeper_proto::machines::machines_client::MachinesClient;
 use ringkeeper_proto::operator::operator_client::OperatorClient;
 use ringkeeper_proto::operator::{Owner, StopRequest, Submission};
+use ringkeeper_proto::{ERRAND, local};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{ChildStdin, ChildStdout, Command};
 use tokio::time::{sleep, timeout};
@@ -20,8 +20,6 @@ use tonic::transport::Channel;
 
 use crate::sabotage::{Order, Word};
 
-/// What the names of saboteurs' jobs start with.
-pub(crate) const JOB_PREFIX: &str = "drill saboteur ";
 const ANSWER_WITHIN: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(20);
 
@@ -63,7 +61,7 @@ impl Dispatcher<'_> {
     async fn submit(self, node: &str, number: usize, order: &str) -> Result<Saboteur, String> {
         // A JSON string is a TOML string too.
         let [name, on, order] =
-            [&format!("{JOB_PREFIX}{number}"), node, order].map(serde_json::Value::from);
+            [&format!("{ERRAND}drill saboteur {number}"), node, order].map(serde_json::Value::from);
         let us = Identity::of(std::process::id());
         let submission = Submission {
             path: self.home.root().join("saboteur.toml").display().to_string(),

@@ -9,10 +9,10 @@ use ringkeeper_core::spec::JobSpec;
 use ringkeeper_proto::operator::{Job, Rank, Status};
 
 use crate::Fault;
-use crate::dispatch::JOB_PREFIX;
 use crate::record::{Allowance, Blow, Target};
 use crate::sabotage::{Cut, Deed, Link};
 use crate::watch::has_ended;
+use ringkeeper_proto::ERRAND;
 
 /// A longer `timeouts.straggler` is not waited out.
 const LONGEST_STRAGGLE: Duration = Duration::from_secs(10);
@@ -257,7 +257,7 @@ impl Scene<'_> {
     }
 
     fn require_alone(&self, would_suffer: impl Fn(&Job) -> bool) -> Planned<()> {
-        let is_other = |it: &&Job| it.run != self.job.run && !it.name.starts_with(JOB_PREFIX);
+        let is_other = |it: &&Job| it.run != self.job.run && !it.name.starts_with(ERRAND);
         match self.status.jobs.iter().filter(is_other).find(|it| !has_ended(it) && would_suffer(it))
         {
             Some(other) => Err(format!("it would touch the job {:?} too", other.name)),
