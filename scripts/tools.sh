@@ -28,9 +28,19 @@ need_build_tools() {
   has protoc || apt_install protobuf-compiler libprotobuf-dev
 }
 
+need_cross_compiler() {
+  local triple=$1-unknown-linux-gnu prefix=$1-linux-gnu
+  has "$prefix-g++" || apt_install "g++-${prefix//_/-}"
+  [[ -d $(rustc --print target-libdir --target "$triple") ]] || rustup target add "$triple"
+  local variable=CARGO_TARGET_${triple//-/_}_LINKER
+  export "${variable^^}=$prefix-gcc"
+}
+
 need_test_tools() {
   need_python_packages
   need_from_conda_forge minio minio-server
+  need_from_conda_forge llama-server 'llama.cpp=9222=cpu*'
+  has docker || apt_install docker.io
   need_etcd
   need_sshd
   has systemd-analyze || apt_install systemd
@@ -69,7 +79,8 @@ need_python_packages() {
 
 need_from_conda_forge() {
   local program=$1 package=$2
-  export PATH=$PATH:$tools/$package/bin
+  local prefix=$tools/${package%%=*}
+  export PATH=$PATH:$prefix/bin
   has "$program" && return
   local installer
   installer=$(command -v micromamba mamba conda | head -n 1) || true
@@ -77,5 +88,5 @@ need_from_conda_forge() {
     echo "The tests need $program. Put it or micromamba on PATH, and run this again." >&2
     exit 1
   fi
-  "$installer" create --yes --quiet --prefix "$tools/$package" --channel conda-forge "$package"
+  "$installer" create --yes --quiet --prefix "$prefix" --channel conda-forge "$package"
 }

@@ -99,3 +99,13 @@ fn a_parked_replacement_takes_over_and_one_that_has_died_is_done_without() {
     assert_eq!(up.await_exit(), Some(0));
     assert!(!is_alive(last));
 }
+
+#[test]
+fn an_incident_says_what_the_last_lines_mean() {
+    let lab = Lab::new();
+    let script =
+        "echo 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB'; exit 1";
+    assert_eq!(lab.up(&(shell_job(1, script) + "restart.budget = 0")).await_exit(), Some(1));
+    let evidence = lab.faults().remove(0).evidence;
+    assert!(evidence.len() == 3 && evidence[2].contains("memory"), "{evidence:?}");
+}

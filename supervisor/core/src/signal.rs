@@ -136,6 +136,8 @@ pub struct Exit {
     pub ordered: bool,
     pub age: Duration,
     pub last_lines: Vec<String>,
+    /// The causes that those lines show, each with its fix.
+    pub findings: Vec<String>,
 }
 
 impl Exit {

@@ -17,7 +17,6 @@ use crate::launcher::Launcher;
 use crate::owners::identity;
 use crate::token::Token;
 
-const PLUGIN_FILE: &str = "libringkeeper_nccl_plugin.so";
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 
 type Variables = BTreeMap<String, String>;
@@ -110,11 +109,11 @@ impl Launcher {
     fn equip(&mut self, own: &mut Variables, inherits: Option<&Variables>, launch: &Launch) {
         own.insert(env::NODE_SOCKET.into(), text(&self.socket()));
         own.insert(env::ADDRESS.into(), self.address.clone());
-        let plugin = self.plugin().filter(|_| !launch.is_plugin_off);
+        let plugin = self.plugin.as_deref().filter(|_| !launch.is_plugin_off);
         let defaults = [
             // Or a Python program's last lines would die in its buffer.
             ("PYTHONUNBUFFERED", Some("1".into())),
-            (PLUGIN, plugin.as_deref().map(text)),
+            (PLUGIN, plugin.map(text)),
             (env::RAS, self.ras_ports.next().map(|port| format!("127.0.0.1:{port}"))),
         ];
         for (name, value) in defaults {
@@ -123,10 +122,6 @@ impl Launcher {
                 own.entry(name.into()).or_insert(value);
             }
         }
-    }
-
-    fn plugin(&self) -> Option<PathBuf> {
-        Some(self.program.with_file_name(PLUGIN_FILE)).filter(|plugin| plugin.is_file())
     }
 
     fn contain(
@@ -155,7 +150,7 @@ impl Launcher {
             env: own.clone(),
             folder,
             shared: shared.collect(),
-            programs: self.plugin().into_iter().collect(),
+            plugin: self.plugin.as_deref(),
             supervisor: &self.program,
             cache: self.home.cache(&launch.job),
             gpus: self.has_gpus.then_some(&launch.gpus),

@@ -235,6 +235,7 @@ impl Kept {
             ordered: exit.ordered,
             age_ms: millis(exit.age),
             last_lines: exit.last_lines,
+            findings: exit.findings,
         });
         let is_still = self.vitals.as_ref().is_some_and(|it| it.still_for() >= inquiry::SUSPICIOUS);
         let notes = self.state.notes.as_deref().filter(|_| is_still && self.is_alive());

@@ -32,6 +32,7 @@ pub(crate) struct Launcher {
     pub node: String,
     pub address: String,
     pub program: PathBuf,
+    pub plugin: Option<PathBuf>,
     pub has_gpus: bool,
     pub shared_memory: SharedMemory,
     pub ras_ports: RasPorts,

@@ -14,6 +14,7 @@ mod launcher;
 mod memory;
 mod owners;
 mod parking;
+mod plugin;
 mod ports;
 mod probes;
 mod rendezvous;

@@ -63,6 +63,7 @@ impl Process {
             ordered: exit.ordered,
             age: vitals.dead_for,
             last_lines: self.last_words.into_iter().map(Into::into).collect(),
+            findings: Vec::new(),
         });
         signal::Process {
             pid: Some(self.pid),

@@ -109,6 +109,7 @@ fn exit(exit: pb::Exit) -> Exit {
         ordered: exit.ordered,
         age: Duration::from_millis(exit.age_ms),
         last_lines: exit.last_lines,
+        findings: exit.findings,
     }
 }
 

@@ -62,6 +62,7 @@ pub(super) fn last_lines(exit: &Exit) -> impl Iterator<Item = String> {
     exit.last_lines[exit.last_lines.len().saturating_sub(shown)..]
         .iter()
         .map(|line| format!("| {line}"))
+        .chain(exit.findings.iter().cloned())
 }
 
 fn as_victim(rank: &Culprit, exit: &Exit) -> String {

@@ -174,5 +174,5 @@ pub fn name(node: usize) -> NodeName {
 }
 
 pub fn exit(how: Ending, ordered: bool) -> Exit {
-    Exit { how, ordered, age: Duration::ZERO, last_lines: Vec::new() }
+    Exit { how, ordered, age: Duration::ZERO, last_lines: Vec::new(), findings: Vec::new() }
 }

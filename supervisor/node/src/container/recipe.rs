@@ -46,8 +46,7 @@ pub(crate) struct Site<'a> {
     pub folder: &'a Path,
     /// Files and folders that `env` names, and which keep their paths inside.
     pub shared: Vec<PathBuf>,
-    /// The same, but not to be written to.
-    pub programs: Vec<PathBuf>,
+    pub plugin: Option<&'a Path>,
     /// For `doctor` and the Python hook, which run inside.
     pub supervisor: &'a Path,
     pub cache: PathBuf,
@@ -152,8 +151,8 @@ fn mounts(table: &Container, site: &mut Site) -> Result<Vec<Mount>, String> {
             mount(path, &text(path), false);
         }
     }
-    for program in &site.programs {
-        mount(program, &text(program), true);
+    if let Some(plugin) = site.plugin {
+        mount(plugin, &text(plugin), true);
     }
     mount(site.supervisor, "/usr/local/bin/supervisor", true);
 

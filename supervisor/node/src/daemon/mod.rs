@@ -27,7 +27,7 @@ use crate::probes::Probes;
 use crate::shared_memory::SharedMemory;
 use crate::token::Token;
 use crate::vigil::Vigils;
-use crate::{Config, memory, rendezvous, uplink, vigil};
+use crate::{Config, memory, plugin, rendezvous, uplink, vigil};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 /// Reports cost more than all else that an idle node does, so a calm one skips two in three.
@@ -95,6 +95,7 @@ impl Daemon {
             home,
             node: name,
             address,
+            plugin: plugin::find(&program, &folder),
             program,
             has_gpus: !identity.gpus.is_empty(),
             shared_memory: SharedMemory { links: folder },

@@ -211,8 +211,11 @@ impl Keeper {
             self.ward = None;
         }
         if let Some(how) = root {
-            let exit = Exit { ordered, last_lines: self.output.drain(), ..Exit::now(how) };
-            self.exit = Some((exit, Instant::now()));
+            let (at, last_lines) = (Instant::now(), self.output.drain());
+            // A rank that was struck down had no time to say why.
+            let has_spoken = !ordered && matches!(how, Ending::Code(1..) | Ending::Signal(6));
+            let findings = if has_spoken { diagnose(&last_lines) } else { Vec::new() };
+            self.exit = Some((Exit { ordered, last_lines, findings, ..Exit::now(how) }, at));
             if !self.is_stopping_gently {
                 self.kill();
             }
@@ -237,8 +240,19 @@ impl Keeper {
 
 impl Exit {
     pub(crate) fn now(how: Ending) -> Self {
-        Self { how, ordered: false, age: Duration::ZERO, last_lines: Vec::new() }
+        Self {
+            how,
+            ordered: false,
+            age: Duration::ZERO,
+            last_lines: Vec::new(),
+            findings: Vec::new(),
+        }
     }
+}
+
+fn diagnose(lines: &[String]) -> Vec<String> {
+    let findings = ringkeeper_fabric::explain::annotate(lines.iter().map(String::as_str));
+    findings.iter().map(ToString::to_string).collect()
 }
 
 async fn receive<T: DeserializeOwned>(node: &mut Option<Link>) -> Option<T> {

@@ -64,6 +64,8 @@ pub(crate) struct Exit {
     pub ordered: bool,
     pub age: Duration,
     pub last_lines: Vec<String>,
+    #[serde(default)]
+    pub findings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
