@@ -110,3 +110,21 @@ fn each_mistake_has_its_place_and_its_fix() {
         assert!(error.starts_with(place) && error.ends_with(fix), "{error}");
     }
 }
+
+#[test]
+fn no_corruption_of_a_file_panics_or_takes_much_memory() {
+    let job = r#"
+        nodes = "2:4"
+        on = ["a", "b"]
+        vars = { é = 1, port = 8000 }
+        timeouts = { silent = "3s", busy = "10m" }
+        memory.floor = "1.5GiB"
+        serve.listen = "127.0.0.1:{vars.port}"
+        container = { image = "a:1", mounts = ["b:/c:ro"], ulimits.stack = 5 }
+        [[role]]
+        name = "worker"
+        command = ["{vars.é}", "{port}", "{endpoints.worker}", '{"json": 1}']
+    "#;
+    assert_eq!(read(job, &[]).err(), None);
+    ringkeeper_mangle::survives(&[job], 20_000, 4 << 20, |bytes| drop(read(bytes, &[])));
+}
