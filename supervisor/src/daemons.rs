@@ -23,6 +23,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use crate::commands::join::TOKEN_VARIABLE;
+use crate::daemon_log::{self, Stamps};
 use crate::failure::Failure;
 use crate::machine::etcd::PASSWORD_VARIABLE;
 use crate::machine::{Settings, gpus};
@@ -30,8 +31,6 @@ use crate::machine::{Settings, gpus};
 /// Meant for one command, and kept from daemons and ranks.
 pub const SECRET_VARIABLES: [&str; 3] =
     [TOKEN_VARIABLE, PASSWORD_VARIABLE, crate::run::SECRET_VARIABLE];
-/// A daemon's log starts over when it has outgrown this.
-const LARGEST_LOG: i64 = 8 << 20;
 const EXIT_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(clap::Subcommand)]
@@ -64,23 +63,18 @@ pub fn program() -> &'static Path {
 pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
     // Asked now, before an upgrade can replace the file.
     program();
-    let log = tracing_subscriber::fmt()
-        .with_writer(bounded_stderr)
-        .with_target(false)
-        .log_internal_errors(false);
     match command {
         Command::Controller { service } => {
-            log.init();
+            daemon_log::start(&home, Stamps::Own);
             run_controller(home, service).await
         }
         Command::Node { name, service } => {
-            log.init();
+            daemon_log::start(&home, Stamps::Own);
             run_node(home, name, service).await
         }
         Command::Keeper => Ok(ringkeeper_node::keeper::run().await?),
         Command::Gateway { run, journal, listen } => {
-            // Its keeper stamps the lines.
-            log.without_time().init();
+            daemon_log::start(&home, Stamps::ByKeeper);
             let mut terminations = signal(SignalKind::terminate())?;
             let controller = local::channel(&home.controller_socket());
             let config = ringkeeper_gateway::Config { run, listen, controller, journal };
@@ -94,7 +88,7 @@ pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
 }
 
 async fn run_controller(home: Home, is_service: bool) -> Result<(), Failure> {
-    let Some(_lock) = take_post(&home, &home.controller_lock(), is_service)? else { return Ok(()) };
+    let Some(post) = take_post(&home, &home.controller_lock(), is_service)? else { return Ok(()) };
     let settings = Settings::load(&home)?;
     let machine = settings.machine();
     let config = ringkeeper_control::Config {
@@ -113,7 +107,7 @@ async fn run_controller(home: Home, is_service: bool) -> Result<(), Failure> {
     };
     let mut terminations = signal(SignalKind::terminate())?;
     let terminated = async { terminations.recv().await.unwrap_or(()) };
-    Ok(ringkeeper_control::run(config, revive_node, terminated).await?)
+    Ok(ringkeeper_control::run(config, post, revive_node, terminated).await?)
 }
 
 async fn run_node(home: Home, name: Option<String>, is_service: bool) -> Result<(), Failure> {
@@ -226,12 +220,4 @@ fn warn_unless(started: io::Result<()>) {
     if let Err(error) = started {
         tracing::warn!("cannot start {}: {error}", program().display());
     }
-}
-
-/// A daemon of a cluster may run for years. A pipe or a journal has no size, and is left alone.
-fn bounded_stderr() -> io::Stderr {
-    if rustix::fs::fstat(io::stderr()).is_ok_and(|log| log.st_size > LARGEST_LOG) {
-        let _ = rustix::fs::ftruncate(io::stderr(), 0);
-    }
-    io::stderr()
 }

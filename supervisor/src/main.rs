@@ -3,12 +3,14 @@
 mod checkpoint;
 mod client;
 mod commands;
+mod daemon_log;
 mod daemons;
 mod doctor;
 mod drill;
 mod failure;
 mod job_file;
 mod machine;
+mod paint;
 mod print;
 mod remote_logs;
 mod run;
@@ -16,11 +18,12 @@ mod up;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use ringkeeper_host::Home;
 
 use crate::commands::{
-    check, down, drain, explain, hold, incidents, init, invite, join, leave, logs, service, status,
+    alerts, check, completions, down, drain, explain, hold, incidents, init, invite, join, leave,
+    logs, service, status,
 };
 use crate::failure::Failure;
 
@@ -49,6 +52,8 @@ enum Command {
     Incidents(incidents::Args),
     /// Print what ranks have written
     Logs(logs::Args),
+    /// List who is alerted to faults, or send them a test
+    Alerts(alerts::Args),
     /// Stop jobs, and wait until their processes are gone
     Down(down::Args),
     /// Move jobs off a node, and place no more there
@@ -75,6 +80,8 @@ enum Command {
     Init(init::Args),
     /// Import, export, list, verify and collect checkpoints
     Checkpoint(checkpoint::Args),
+    /// Print the script by which a shell completes these commands
+    Completions(completions::Args),
     #[command(flatten)]
     PartOfRun(run::Part),
     #[command(flatten)]
@@ -96,6 +103,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Status(args) => block_on(status::run(&home()?, args)),
         Command::Incidents(args) => block_on(incidents::run(&home()?, args)),
         Command::Logs(args) => block_on(logs::run(&home()?, args)),
+        Command::Alerts(args) => block_on(alerts::run(&home()?, args)),
         Command::Down(args) => block_on(down::run(&home()?, args)),
         Command::Drain(args) => block_on(drain::run(&home()?, args)),
         Command::Hold(args) => block_on(hold::run(&home()?, args)),
@@ -110,6 +118,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Init(args) => init::run(args),
         Command::Checkpoint(args) => checkpoint::run(args),
         Command::PartOfRun(part) => block_on(part.run(&home()?)),
+        Command::Completions(args) => completions::run(&Cli::command(), args),
         Command::Daemon(command) => block_on(daemons::run(home()?, command)),
     }
 }

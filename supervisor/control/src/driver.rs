@@ -1,18 +1,20 @@
 //! The one task that owns the state machine: input, step, commit, and only then orders.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use ringkeeper_core::spec::JobSpec;
 use ringkeeper_core::{
     Cluster, Command, Commit, Input, NodeName, Now, Origin, Refusal, RunId, Submitted, signal,
 };
-use ringkeeper_proto::gateway::Route;
+use ringkeeper_proto::gateway::{GatewayState, Route};
 use ringkeeper_proto::node::Orders;
-use ringkeeper_proto::operator::{Status, Update};
+use ringkeeper_proto::operator::{Status, Traffic, Update};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, interval};
 
 use crate::committer::Committer;
+use crate::monitor::{Monitor, News};
 use crate::store::{Leadership, Store, StoreError};
 use crate::subscribers::Subscribers;
 use crate::{Config, wire};
@@ -25,6 +27,7 @@ pub(crate) enum Request {
     Input(Input),
     AttachNode(signal::Report, watch::Sender<Orders>),
     AttachGateway(RunId, watch::Sender<Route>),
+    Gateway(RunId, GatewayState),
     Submit(Box<JobSpec>, Origin, oneshot::Sender<Result<(Submitted, Confirmation), Rejection>>),
     Command(Command, oneshot::Sender<Confirmation>),
     Status { all_runs: bool, reply: oneshot::Sender<Status> },
@@ -44,6 +47,7 @@ pub(crate) enum Rejection {
 pub(crate) struct Handle {
     pub requests: mpsc::Sender<Request>,
     pub store: Store,
+    pub monitor: Monitor,
 }
 
 pub(crate) struct Driver {
@@ -55,6 +59,10 @@ pub(crate) struct Driver {
     leadership: watch::Receiver<Leadership>,
     requests: mpsc::Receiver<Request>,
     subscribers: Subscribers,
+    monitor: Monitor,
+    /// It is only shown, so the state machine knows nothing of it.
+    traffic: BTreeMap<RunId, Traffic>,
+    is_store_down: bool,
     started: Instant,
     had_work: bool,
 }
@@ -64,18 +72,28 @@ impl Driver {
         config: Config,
         store: Store,
         leadership: watch::Receiver<Leadership>,
+        monitor: Monitor,
     ) -> Result<(Self, Handle), StoreError> {
         let (sender, requests) = mpsc::channel(1024);
-        let handle = Handle { requests: sender, store: store.clone() };
+        let handle = Handle { requests: sender, store: store.clone(), monitor: monitor.clone() };
         let term = leadership.borrow().term;
+        let ledger = store.load().await?;
+        let live = ledger.jobs.values().filter(|job| !job.has_ended());
+        let (live, last_incident): (Vec<_>, _) =
+            (live.map(|job| job.run).collect(), ledger.last_incident);
+        let cluster = Cluster::new(ledger);
+        monitor.tell(News::Term { jobs: wire::operator::jobs(&cluster, &live), last_incident });
         let driver = Self {
             config,
-            cluster: Cluster::new(store.load().await?),
+            cluster,
             committer: Committer::new(store, term),
             unsaved: None,
             leadership,
             requests,
             subscribers: Subscribers::new(term),
+            monitor,
+            traffic: BTreeMap::new(),
+            is_store_down: false,
             started: Instant::now(),
             had_work: false,
         };
@@ -92,7 +110,9 @@ impl Driver {
                 landed = self.committer.landed() => match landed {
                     Ok(commit) => self.act_on(commit),
                     Err(fenced @ StoreError::Fenced { .. }) => return Err(fenced),
-                    Err(_) => {}
+                    Err(error) => if !std::mem::replace(&mut self.is_store_down, true) {
+                        self.monitor.tell(News::StoreDown(error.to_string()));
+                    },
                 },
                 _ = ticks.tick() => {
                     self.step(Input::Tick);
@@ -139,6 +159,11 @@ impl Driver {
                 self.subscribers.gateways.push((run, routes));
                 self.subscribers.send_orders(&self.cluster);
             }
+            Request::Gateway(run, state) => {
+                self.traffic.extend(wire::gateway::traffic(&state).map(|traffic| (run, traffic)));
+                self.traffic.retain(|run, _| self.cluster.route(*run).is_some());
+                self.step(Input::Gateway(run, wire::gateway::state(state)));
+            }
             Request::Submit(spec, origin, reply) => drop(reply.send(self.submit(*spec, origin))),
             Request::Command(command, reply) => {
                 let _ = reply.send(self.committer.confirmation());
@@ -147,7 +172,10 @@ impl Driver {
             Request::Status { all_runs, reply } => {
                 let controller =
                     wire::operator::controller(&self.leadership.borrow(), self.committer.error());
-                let status = wire::operator::status(&self.cluster, all_runs);
+                let mut status = wire::operator::status(&self.cluster, all_runs);
+                for job in status.jobs.iter_mut().filter(|job| job.url.is_some()) {
+                    job.traffic = self.traffic.get(&RunId(job.run)).copied();
+                }
                 let _ = reply.send(Status { controller: Some(controller), ..status });
             }
             Request::Follow(run, updates) => {
@@ -178,9 +206,15 @@ impl Driver {
             tracing::info!(run = %job.run, epoch = %job.epoch, phase = ?job.phase, "committed");
         }
         let incidents = commit.incidents.clone();
+        let runs: Vec<_> = commit.jobs.iter().map(|job| job.run).collect();
         self.cluster.committed(commit);
         self.subscribers.send_orders(&self.cluster);
         self.subscribers.send_updates(&self.cluster, &incidents);
+        self.is_store_down = false;
+        self.monitor.tell(News::Committed {
+            jobs: wire::operator::jobs(&self.cluster, &runs),
+            incidents: incidents.iter().map(wire::operator::incident).collect(),
+        });
         self.step(Input::Tick);
     }
 

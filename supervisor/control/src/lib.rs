@@ -7,6 +7,7 @@ mod api;
 mod committer;
 mod driver;
 mod machines;
+mod monitor;
 mod office;
 mod porter;
 mod record;
@@ -18,18 +19,26 @@ mod wire;
 
 use std::io;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::time::Duration;
 
+pub use monitor::{Event, LogFormat, Monitoring, Target};
 pub use porter::{Welcome, is_live};
 pub use record::Record;
-use ringkeeper_host::Home;
+use ringkeeper_host::{Home, Lock};
 use ringkeeper_proto::local;
 use ringkeeper_trust::Credentials;
 use serde::{Deserialize, Serialize};
 pub use store::{Candidate, EtcdSettings, Leadership, Store, StoreError, Term};
+use tokio::task::JoinSet;
 
+use crate::monitor::Monitor;
 use crate::porter::Porter;
 use crate::switchboard::{Route, Switchboard};
+
+/// How long the last alerts may hold up the next controller, and how long they are tried after that.
+const ALERTS_WITHIN: Duration = Duration::from_secs(1);
+const LATE_ALERTS_WITHIN: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Config {
@@ -40,7 +49,7 @@ pub struct Config {
     /// Whether to go on after the last job.
     pub stays: bool,
     pub etcd: Option<EtcdSettings>,
-    /// Absent on a lone machine, which opens no port.
+    /// Absent on a lone machine, which opens no port for others.
     pub membership: Option<Membership>,
 }
 
@@ -67,25 +76,29 @@ pub enum Error {
     Socket(#[from] io::Error),
     #[error("cannot listen for other machines at {address}: {source}")]
     Port { address: SocketAddr, source: io::Error },
+    #[error("cannot start the monitor: {0}")]
+    Monitor(io::Error),
     #[error("the API failed: {0}")]
     Api(#[from] tonic::transport::Error),
 }
 
-/// Runs until `terminated` or, unless it stays, until no job is left. The caller holds the home's
+/// Runs until `terminated` or, unless it stays, until no job is left. `post` is the home's
 /// controller lock. `revive_node` starts a local node's daemon, and is called whenever none runs.
 pub async fn run(
     config: Config,
+    post: Lock,
     revive_node: impl Fn(&str),
     terminated: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let switchboard = Switchboard::new(&config);
-    tokio::spawn(switchboard.clone().serve(local::incoming(&config.home.controller_socket())?));
+    let (switchboard, mut services) = (Switchboard::new(&config), JoinSet::new());
+    services.spawn(switchboard.clone().serve(local::incoming(&config.home.controller_socket())?));
     if config.membership.is_some() {
-        tokio::spawn(machines::librarian::serve(config.clone()));
+        services.spawn(machines::librarian::serve(config.clone()));
     }
+    let mut terminated = pin!(terminated);
     let upkeep = async {
         tokio::select! {
-            () = terminated => {}
+            () = &mut terminated => {}
             never = revival::keep_running(&config.home, &config.local_nodes, revive_node) => match never {},
         }
     };
@@ -97,19 +110,31 @@ pub async fn run(
         }
         Some(Role::Candidate { listen }) => {
             let porter = Porter::open(&config, listen, switchboard.clone()).await;
-            tokio::spawn(porter.map_err(|source| Error::Port { address: listen, source })?);
+            services.spawn(porter.map_err(|source| Error::Port { address: listen, source })?);
             Some(listen)
         }
         None => None,
     };
 
     let store = Store::open(&config.home, config.etcd.as_ref())?;
+    let mut monitor = Monitor::start(config.clone()).map_err(Error::Monitor)?;
     let candidate = Candidate { machine: config.machine.clone(), address, pid: std::process::id() };
     let outcome = tokio::select! {
-        outcome = office::stand(&config, &store, candidate, &switchboard) => outcome,
-        () = upkeep => Ok(()),
+        outcome = office::stand(&config, &store, candidate, &switchboard, &monitor) => Some(outcome),
+        () = upkeep => None,
     };
     // The pause lets the last orders and updates leave.
     tokio::join!(store.resign(), tokio::time::sleep(Duration::from_millis(20)));
-    outcome
+    services.shutdown().await;
+    switchboard.route_to(Route::Nowhere("the controller is exiting".into()));
+
+    // That the last job failed is the alert that matters most, and the next job must not wait for it.
+    if !monitor.close(ALERTS_WITHIN).await && outcome.is_some() {
+        drop((store, post));
+        tokio::select! {
+            _ = monitor.close(LATE_ALERTS_WITHIN) => {}
+            () = terminated => {}
+        }
+    }
+    outcome.unwrap_or(Ok(()))
 }

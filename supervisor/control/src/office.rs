@@ -13,8 +13,9 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
 
-use crate::api::Api;
+use crate::api::{self, Api};
 use crate::driver::Driver;
+use crate::monitor::Monitor;
 use crate::switchboard::{Route, Switchboard};
 use crate::{Candidate, Config, Error, Leadership, Store, StoreError, machines};
 
@@ -26,6 +27,7 @@ pub(crate) async fn stand(
     store: &Store,
     candidate: Candidate,
     switchboard: &Switchboard,
+    monitor: &Monitor,
 ) -> Result<(), Error> {
     let mut leadership = store.campaign(candidate);
     loop {
@@ -37,7 +39,7 @@ pub(crate) async fn stand(
         };
         tracing::info!("leading in term {term}");
         let is_over = |now: &Leadership| now.our_term() != Some(term);
-        let leading = lead(config, store, leadership.clone(), switchboard);
+        let leading = lead(config, store, leadership.clone(), switchboard, monitor);
         tokio::select! {
             biased;
             _ = leadership.wait_for(is_over) => {}
@@ -64,9 +66,11 @@ async fn lead(
     store: &Store,
     leadership: watch::Receiver<Leadership>,
     switchboard: &Switchboard,
+    monitor: &Monitor,
 ) -> Result<(), Error> {
     let (driver, handle) = loop {
-        match Driver::new(config.clone(), store.clone(), leadership.clone()).await {
+        match Driver::new(config.clone(), store.clone(), leadership.clone(), monitor.clone()).await
+        {
             Ok(loaded) => break loaded,
             // Another machine may have a release that can.
             Err(error @ StoreError::TooNew { .. }) => return Err(error.into()),
@@ -78,6 +82,7 @@ async fn lead(
     let (connections, incoming) = mpsc::channel(64);
     switchboard.route_to(Route::Here(connections));
     let server = Server::builder()
+        .add_routes(api::standard_services().await)
         .add_service(OperatorServer::new(api.clone()))
         .add_service(NodesServer::new(api.clone()))
         .add_service(GatewaysServer::new(api))

@@ -1,6 +1,8 @@
 //! The commands that look and operate.
 
+pub mod alerts;
 pub mod check;
+pub mod completions;
 pub mod down;
 pub mod drain;
 pub mod explain;

@@ -1,29 +1,89 @@
 //! `supervisor status`
 
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
 use ringkeeper_host::Home;
-use ringkeeper_proto::operator::{Job, Node, Status};
+use ringkeeper_proto::operator::{Job, Node, Rank, Status};
 
 use crate::client::{Client, has_ended};
 use crate::failure::Failure;
+use crate::paint::{self, Colour};
 use crate::print::{self, or_dash, plain};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: supervisor status --json | jq '.jobs[0].ranks[1].pid'")]
 pub struct Args {
-    /// Print one JSON document
+    /// Print one JSON document; with --watch, one a line
     #[arg(long)]
     json: bool,
+    /// Keep it up to date until interrupted. Into a pipe, print it again at each change of state
+    #[arg(long, short)]
+    watch: bool,
 }
 
 pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
-    let status = Client::new(home).status(false).await?;
-    if args.json {
-        print::json(&status);
-    } else {
-        status.jobs.iter().for_each(show_job);
-        show_daemons(&status);
+    let client = Client::new(home);
+    let status = client.status(false).await?;
+    match args {
+        Args { watch: true, json } => watch(&client, status, json).await,
+        Args { json: true, .. } => print::json(&status),
+        Args { .. } => show(&status),
     }
     Ok(())
+}
+
+async fn watch(client: &Client<'_>, first: Status, json: bool) {
+    let redraws = !json && io::stdout().is_terminal();
+    let (mut seen, mut shown) = (Ok(first), None);
+    while !paint::is_reader_gone() {
+        let gist =
+            seen.as_ref().ok().map(|it: &Status| if redraws { it.clone() } else { steady(it) });
+        if shown.replace(gist.clone()) != Some(gist) {
+            if redraws {
+                print::line("\x1b[H\x1b[Jsupervisor status --watch (Ctrl-C ends it)\n");
+            }
+            match seen {
+                Ok(status) if json => print::line(serde_json::json!(status)),
+                Ok(status) => {
+                    show(&status);
+                    print::line("");
+                }
+                Err(failure) => _ = Failure::report(failure),
+            }
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+        seen = client.status(false).await;
+    }
+}
+
+/// Without what changes all the time.
+fn steady(status: &Status) -> Status {
+    let mut status = status.clone();
+    for job in &mut status.jobs {
+        (job.checkpoint, job.traffic, job.held_for_ms) = (None, None, job.held_for_ms.map(|_| 0));
+        for rank in &mut job.ranks {
+            (rank.step, rank.lag, rank.late_ms, rank.waited_ms) = (None, None, 0, 0);
+        }
+    }
+    status
+}
+
+fn show(status: &Status) {
+    status.jobs.iter().for_each(show_job);
+    show_daemons(status);
+}
+
+fn doing(rank: &Rank) -> String {
+    let (state, awaited) = (paint::state(&rank.state), rank.waits_for.iter().map(u32::to_string));
+    match (rank.state.as_str(), rank.waits_for.len()) {
+        ("late", _) => format!("{state} by {}", print::millis(rank.late_ms)),
+        (_, 0) => state,
+        (_, 1) => format!("{state} for rank {}", rank.waits_for[0]),
+        _ => format!("{state} for ranks {}", awaited.collect::<Vec<_>>().join(", ")),
+    }
 }
 
 fn show_job(job: &Job) {
@@ -31,13 +91,16 @@ fn show_job(job: &Job) {
         job.reason.as_ref().map(|reason| format!(": {}", plain(reason))).unwrap_or_default();
     print::line(format_args!(
         "{} (run {}, epoch {}) {}{reason}",
-        plain(&job.name),
+        Colour::Bold.on(plain(&job.name)),
         job.run,
         job.epoch,
-        job.state
+        paint::state(&job.state)
     ));
     if let Some(url) = &job.url {
         print::line(format_args!("  serves {url}/v1 (gateway pid {})", or_dash(job.gateway_pid)));
+    }
+    if let Some(it) = &job.traffic {
+        print::line(format_args!("  requests: {} active, {} queued", it.active, it.queued));
     }
     if let Some(left) = job.held_for_ms {
         print::line(format_args!("  held: no verdicts for another {}", print::millis(left)));
@@ -47,7 +110,7 @@ fn show_job(job: &Job) {
         print::line(format_args!("  newest checkpoint: step {}, {age} old", checkpoint.step));
     }
     for warning in &job.warnings {
-        print::line(format_args!("  warning: {}", plain(warning)));
+        print::line(format_args!("  {}: {}", Colour::Yellow.on("warning"), plain(warning)));
     }
     if !job.ranks.is_empty() {
         let ranks = job.ranks.iter().map(|it| {
@@ -57,9 +120,10 @@ fn show_job(job: &Job) {
                 plain(&it.node),
                 or_dash(it.pid),
                 or_dash(it.step),
+                doing(it),
             ]
         });
-        print::table(["RANK", "ROLE", "NODE", "PID", "STEP"], ranks);
+        print::table(["RANK", "ROLE", "NODE", "PID", "STEP", "STATE"], ranks);
     }
     print::line("");
 }
@@ -77,6 +141,12 @@ fn show_daemons(status: &Status) {
         plain(&controller.machine),
         controller.pid
     ));
+    if let Some(url) = &controller.dashboard {
+        print::line(format_args!("  dashboard: {url}"));
+    }
+    if let Some(error) = &controller.monitoring_error {
+        print::line(format_args!("  {}: {}", Colour::Yellow.on("warning"), plain(error)));
+    }
     if !controller.standbys.is_empty() {
         let machines: Vec<_> = controller.standbys.iter().map(|it| plain(&it.machine)).collect();
         print::line(format_args!("  standing by: {}", machines.join(" ")));
@@ -93,7 +163,7 @@ fn show_daemons(status: &Status) {
             node.address.clone(),
             pid,
             gpus,
-            node.state.clone() + &why,
+            paint::state(&node.state) + &plain(&why),
         ]
     };
     print::table(

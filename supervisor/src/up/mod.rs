@@ -63,6 +63,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
         }
     };
     let receipt = submit(&client, &job, settings.machine(), args.detach).await?;
+    point_to_dashboard(&client).await;
     if args.detach {
         return detach(&client, receipt, &job).await;
     }
@@ -133,6 +134,18 @@ pub async fn submit(
         terminal::announce(&format!("{} was running already", plain(&job.spec().name)));
     }
     Ok(receipt)
+}
+
+async fn point_to_dashboard(client: &Client<'_>) {
+    let Some(controller) = client.status(false).await.ok().and_then(|it| it.controller) else {
+        return;
+    };
+    if let Some(url) = controller.dashboard {
+        terminal::announce(&format!("dashboard on {}: {url}", plain(&controller.machine)));
+    }
+    if let Some(error) = controller.monitoring_error {
+        terminal::announce(&format!("warning: {}", plain(&error)));
+    }
 }
 
 async fn detach(client: &Client<'_>, receipt: Receipt, job: &Loaded) -> Result<(), Failure> {

@@ -25,7 +25,7 @@ impl Nodes for Api {
         let first = wire::node::report(first(&mut reports).await?);
         let (sender, orders) = watch::channel(Orders::default());
         self.tell(Request::AttachNode(first, sender)).await?;
-        self.relay(reports, |report| Input::Node(wire::node::report(report)));
+        self.relay(reports, |report| Request::Input(Input::Node(wire::node::report(report))));
         Ok(outgoing(WatchStream::from_changes(orders)))
     }
 }
@@ -41,11 +41,10 @@ impl Gateways for Api {
         let mut states = request.into_inner();
         let first = first(&mut states).await?;
         let run = RunId(first.run);
-        let input = move |state| Input::Gateway(run, wire::gateway::state(state));
         let (sender, routes) = watch::channel(Route::default());
         self.tell(Request::AttachGateway(run, sender)).await?;
-        self.tell(Request::Input(input(first))).await?;
-        self.relay(states, input);
+        self.tell(Request::Gateway(run, first)).await?;
+        self.relay(states, move |state| Request::Gateway(run, state));
         Ok(outgoing(WatchStream::from_changes(routes)))
     }
 }
@@ -54,12 +53,12 @@ impl Api {
     fn relay<T: Send + 'static>(
         &self,
         mut stream: Streaming<T>,
-        input: impl Fn(T) -> Input + Send + 'static,
+        request: impl Fn(T) -> Request + Send + 'static,
     ) {
         let api = self.clone();
         tokio::spawn(async move {
             while let Ok(Some(message)) = stream.message().await
-                && let request = Request::Input(input(message))
+                && let request = request(message)
                 && api.tell(request).await.is_ok()
             {}
         });

@@ -2,6 +2,7 @@
 
 mod daemons;
 mod operator;
+mod standard;
 
 use std::pin::Pin;
 
@@ -9,6 +10,7 @@ use tokio::sync::oneshot;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Response, Status};
 
+pub(crate) use self::standard::standard_services;
 use crate::driver::{Handle, Request};
 
 type Outgoing<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;

@@ -76,7 +76,10 @@ impl Operator for Api {
 
     async fn get_status(&self, call: Call<pb::StatusRequest>) -> Answer<pb::Status> {
         let all_runs = call.get_ref().all_runs;
-        self.ask(|reply| Request::Status { all_runs, reply }).await.map(Response::new)
+        self.driver.monitor.refresh().await;
+        let mut status = self.ask(|reply| Request::Status { all_runs, reply }).await?;
+        status.controller.iter_mut().for_each(|it| self.driver.monitor.describe(it));
+        Ok(Response::new(status))
     }
 
     async fn list_incidents(&self, _: Call<pb::IncidentsRequest>) -> Answer<pb::Incidents> {

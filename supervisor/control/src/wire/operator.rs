@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use ringkeeper_core::{Cluster, Incident, Job, JobStatus, Owner};
+use ringkeeper_core::{Cluster, Incident, Job, JobStatus, Owner, RunId};
 use ringkeeper_proto::{is_errand, operator as pb};
 
 use super::{millis, wall_time};
@@ -44,6 +44,10 @@ pub(crate) fn controller(leadership: &Leadership, store_error: Option<String>) -
 
 pub(crate) fn owner(pb::Owner { boot_id, pid, start_ticks }: pb::Owner) -> Owner {
     Owner { boot_id, pid, start_ticks }
+}
+
+pub(crate) fn jobs(cluster: &Cluster, runs: &[RunId]) -> Vec<pb::Job> {
+    runs.iter().filter_map(|run| cluster.job_status(*run)).map(job).collect()
 }
 
 pub(crate) fn job(job: JobStatus) -> pb::Job {

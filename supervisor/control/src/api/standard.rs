@@ -1,0 +1,35 @@
+//! The services that any gRPC tool knows: health, and reflection in both its versions.
+
+use ringkeeper_proto::gateway::gateways_server;
+use ringkeeper_proto::machines::machines_server;
+use ringkeeper_proto::node::nodes_server;
+use ringkeeper_proto::operator::operator_server;
+use tonic::service::Routes;
+use tonic_health::ServingStatus;
+use tonic_reflection::server::Builder;
+
+const SERVICES: [&str; 5] = [
+    operator_server::SERVICE_NAME,
+    nodes_server::SERVICE_NAME,
+    gateways_server::SERVICE_NAME,
+    machines_server::SERVICE_NAME,
+    tonic_health::pb::health_server::SERVICE_NAME,
+];
+
+/// Only a leader serves them, so whoever gets an answer has reached one.
+pub(crate) async fn standard_services() -> Routes {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    for name in SERVICES {
+        reporter.set_service_status(name, ServingStatus::Serving).await;
+    }
+    let reflection = || {
+        let described = Builder::configure()
+            .register_encoded_file_descriptor_set(ringkeeper_proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+        SERVICES.into_iter().fold(described, Builder::with_service_name)
+    };
+    let sound = "the descriptors are made by the build";
+    Routes::new(health)
+        .add_service(reflection().build_v1().expect(sound))
+        .add_service(reflection().build_v1alpha().expect(sound))
+}

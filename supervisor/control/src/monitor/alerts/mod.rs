@@ -1,0 +1,188 @@
+//! What an alert says, and the queues through which it reaches each target.
+
+mod target;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringkeeper_core::Short;
+use ringkeeper_proto::operator::{Incident, Job};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+pub use self::target::Target;
+use super::Shared;
+use crate::wire;
+
+/// The version of the JSON that targets get.
+const FORMAT: u32 = 1;
+const MOST_QUEUED: usize = 256;
+/// Between one attempt and the next, in seconds.
+const PAUSES: [u64; 9] = [1, 2, 4, 8, 15, 30, 60, 60, 120];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Event {
+    Fault,
+    Recovered,
+    Jitter,
+    Failed,
+    Succeeded,
+    Stopped,
+    StoreDown,
+    #[serde(skip_deserializing)]
+    Test,
+}
+
+impl std::fmt::Display for Event {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Alert {
+    pub event: Event,
+    at: String,
+    /// The job's name and run.
+    job: Option<(String, u64)>,
+    reason: Option<String>,
+    pub incident: Option<Incident>,
+}
+
+/// An alert as a target gets it.
+#[derive(Serialize)]
+struct Letter {
+    format: u32,
+    /// The same in every attempt, so that a receiver can tell a repeat.
+    id: String,
+    event: Event,
+    at: String,
+    text: String,
+    machine: String,
+    job: Option<String>,
+    run: Option<u64>,
+    incident: Option<Incident>,
+}
+
+impl Alert {
+    fn new(event: Event) -> Self {
+        Self { event, at: wire::wall_time().to_string(), job: None, reason: None, incident: None }
+    }
+
+    pub fn of_incident(event: Event, incident: &Incident) -> Self {
+        let job = Some((incident.job.clone(), incident.run));
+        Self { job, incident: Some(incident.clone()), ..Self::new(event) }
+    }
+
+    pub fn of_job(event: Event, job: &Job) -> Self {
+        let reason = job.reason.clone();
+        Self { job: Some((job.name.clone(), job.run)), reason, ..Self::new(event) }
+    }
+
+    pub fn of_store(error: String) -> Self {
+        Self { reason: Some(error), ..Self::new(Event::StoreDown) }
+    }
+
+    fn letter(&self, machine: &str) -> Letter {
+        let (job, run) = self.job.clone().unzip();
+        let subject = self.incident.as_ref().map(|incident| incident.id).or(run).unwrap_or(0);
+        Letter {
+            format: FORMAT,
+            id: format!("{}/{subject}/{}", self.event, self.at),
+            event: self.event,
+            at: self.at.clone(),
+            text: self.text(job.as_deref().unwrap_or(machine)),
+            machine: machine.into(),
+            job,
+            run,
+            incident: self.incident.clone(),
+        }
+    }
+
+    fn text(&self, name: &str) -> String {
+        let reason = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        match (self.event, &self.incident) {
+            (Event::Recovered, Some(Incident { id, kind, recovered_after_ms, .. })) => {
+                let after = |millis| format!(" after {}", Short(Duration::from_millis(millis)));
+                let after = recovered_after_ms.map(after).unwrap_or_default();
+                format!("{name} recovered{after} from incident {id}, {kind}")
+            }
+            (_, Some(Incident { id, kind, evidence, action, .. })) => {
+                let what = evidence.first().map_or("", String::as_str);
+                format!("{name} has incident {id}, {kind}: {what}. Action: {action}")
+            }
+            (Event::StoreDown, _) => format!("the controller on {name} can start nothing{reason}"),
+            (Event::Test, _) => format!("a test of Ringkeeper's alerts from {name}"),
+            (outcome, None) => format!("{name} {outcome}{reason}"),
+        }
+    }
+}
+
+/// A task for each target, so that one that is down holds up no other.
+pub(super) struct Couriers {
+    shared: Arc<Shared>,
+    queues: Vec<(Target, mpsc::Sender<Arc<Letter>>)>,
+    tasks: JoinSet<()>,
+}
+
+impl Couriers {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, queues: Vec::new(), tasks: JoinSet::new() }
+    }
+
+    pub fn send(&mut self, alert: &Alert) {
+        self.follow_settings();
+        let letter = Arc::new(alert.letter(&self.shared.config.machine));
+        for (target, queue) in self.queues.iter().filter(|(it, _)| it.events.contains(&alert.event))
+        {
+            if queue.try_send(letter.clone()).is_err() {
+                lose(&self.shared, target, &letter, &format!("{MOST_QUEUED} others are waiting"));
+            }
+        }
+    }
+
+    pub async fn finish(&mut self) {
+        self.queues.clear();
+        while self.tasks.join_next().await.is_some() {}
+    }
+
+    /// The courier of a target that is no longer wanted ends once its queue is empty.
+    fn follow_settings(&mut self) {
+        let wanted = self.shared.settings.borrow().clone().unwrap_or_default().targets;
+        self.queues.retain(|(target, _)| wanted.contains(target));
+        while self.tasks.try_join_next().is_some() {}
+        for target in wanted {
+            if !self.queues.iter().any(|(known, _)| *known == target) {
+                let (queue, letters) = mpsc::channel(MOST_QUEUED);
+                self.tasks.spawn(carry(self.shared.clone(), target.clone(), letters));
+                self.queues.push((target, queue));
+            }
+        }
+    }
+}
+
+async fn carry(shared: Arc<Shared>, target: Target, mut letters: mpsc::Receiver<Arc<Letter>>) {
+    while let Some(letter) = letters.recv().await {
+        let mut pauses = PAUSES.into_iter();
+        loop {
+            let Err(miss) = target.deliver(&letter, &shared.config.home).await else {
+                shared.board().alerts_delivered += 1;
+                break;
+            };
+            let Some(pause) = pauses.next().filter(|_| miss.may_pass) else {
+                lose(&shared, &target, &letter, &miss.reason);
+                break;
+            };
+            tracing::warn!("cannot alert {target}: {}; trying again in {pause} s", miss.reason);
+            sleep(Duration::from_secs(pause)).await;
+        }
+    }
+}
+
+fn lose(shared: &Shared, target: &Target, letter: &Letter, reason: &str) {
+    shared.board().alerts_lost += 1;
+    tracing::error!(alert = ?letter.text, "gave up alerting {target}: {reason}");
+}

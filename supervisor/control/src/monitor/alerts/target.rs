@@ -1,0 +1,173 @@
+//! One `[[alert]]` table, and one attempt to reach it.
+
+use std::error::Error;
+use std::fmt;
+use std::net::IpAddr;
+use std::process::Stdio;
+use std::time::Duration;
+
+use reqwest::{StatusCode, Url, header, redirect};
+use ringkeeper_host::Home;
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde::Deserialize;
+use tokio::io::AsyncWriteExt;
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+
+use super::{Alert, Event, Letter};
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+const USUAL_EVENTS: [Event; 4] = [Event::Fault, Event::Recovered, Event::Failed, Event::StoreDown];
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Keys")]
+pub struct Target {
+    way: Way,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Way {
+    Webhook(Url),
+    Slack(Url),
+    /// Never empty.
+    Command(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Keys {
+    webhook: Option<String>,
+    slack: Option<String>,
+    command: Option<Vec<String>>,
+    on: Option<Vec<Event>>,
+}
+
+pub(super) struct Miss {
+    pub reason: String,
+    pub may_pass: bool,
+}
+
+impl Miss {
+    fn passing(reason: impl fmt::Display) -> Self {
+        Self { reason: reason.to_string(), may_pass: true }
+    }
+}
+
+impl TryFrom<Keys> for Target {
+    type Error = &'static str;
+
+    fn try_from(Keys { webhook, slack, command, on }: Keys) -> Result<Self, Self::Error> {
+        let url = |text: String| {
+            let url = Url::parse(&text).ok().filter(|it| matches!(it.scheme(), "http" | "https"));
+            url.ok_or("a webhook is a URL that starts with http:// or https://")
+        };
+        let way = match (webhook, slack, command) {
+            (Some(text), None, None) => Way::Webhook(url(text)?),
+            (None, Some(text), None) => Way::Slack(url(text)?),
+            (None, None, Some(words)) if !words.is_empty() => Way::Command(words),
+            (None, None, Some(_)) => return Err("a `command` is a program and its arguments"),
+            _ => return Err("each [[alert]] takes one of `webhook`, `slack` and `command`"),
+        };
+        Ok(Self { way, events: on.unwrap_or(USUAL_EVENTS.into()) })
+    }
+}
+
+/// Without the URL's path or the command's arguments, where secrets are.
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.way {
+            Way::Webhook(url) => write!(f, "webhook {}", url.origin().ascii_serialization()),
+            Way::Slack(url) => write!(f, "slack {}", url.origin().ascii_serialization()),
+            Way::Command(words) => write!(f, "command {}", words[0]),
+        }
+    }
+}
+
+impl Target {
+    /// Sends a `test` alert, once.
+    pub async fn test(&self, home: &Home, machine: &str) -> Result<(), String> {
+        let letter = Alert::new(Event::Test).letter(machine);
+        self.deliver(&letter, home).await.map_err(|miss| miss.reason)
+    }
+
+    pub(crate) fn url(&self) -> Option<String> {
+        match &self.way {
+            Way::Webhook(url) | Way::Slack(url) => Some(url.to_string()),
+            Way::Command(_) => None,
+        }
+    }
+
+    pub(super) async fn deliver(&self, letter: &Letter, home: &Home) -> Result<(), Miss> {
+        let json = serde_json::to_string(letter).expect("it has only text keys");
+        let attempt = async {
+            match &self.way {
+                Way::Webhook(url) => post(url, json).await,
+                Way::Slack(url) => post(url, for_slack(&letter.text)).await,
+                Way::Command(words) => run(words, json + "\n", &letter.text, home).await,
+            }
+        };
+        let late = || Miss::passing(format_args!("no answer in {} s", ANSWER_WITHIN.as_secs()));
+        timeout(ANSWER_WITHIN, attempt).await.unwrap_or_else(|_| Err(late()))
+    }
+}
+
+/// A job's name must not become a link or a mention.
+fn for_slack(text: &str) -> String {
+    let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    serde_json::json!({ "text": text, "mrkdwn": false }).to_string()
+}
+
+async fn post(url: &Url, json: String) -> Result<(), Miss> {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut client = reqwest::Client::builder().redirect(redirect::Policy::none());
+    if url.scheme() == "http" {
+        // It must work on a machine that has no certificates.
+        client = client.tls_certs_only([]);
+    }
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+        client = client.no_proxy();
+    }
+    let request = client.build().map_err(root_cause)?.post(url.clone());
+    let request = request.header(header::CONTENT_TYPE, "application/json").body(json);
+    let status = request.send().await.map_err(root_cause)?.status();
+    let may_pass = status.is_server_error()
+        || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status);
+    let miss = || Miss { reason: format!("it answered {status}"), may_pass };
+    status.is_success().then_some(()).ok_or_else(miss)
+}
+
+fn root_cause(error: reqwest::Error) -> Miss {
+    let error = error.without_url();
+    let mut cause: &dyn Error = &error;
+    while let Some(deeper) = cause.source() {
+        cause = deeper;
+    }
+    Miss::passing(cause)
+}
+
+async fn run(words: &[String], json: String, text: &str, home: &Home) -> Result<(), Miss> {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).current_dir(home.root()).process_group(0);
+    command.env("RINGKEEPER_ALERT", text.replace('\0', " "));
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn();
+    let Group(child) = &mut Group(child.map_err(Miss::passing)?);
+    if let Some(mut input) = child.stdin.take() {
+        // It need not read.
+        let _ = input.write_all(json.as_bytes()).await;
+    }
+    let status = child.wait().await.map_err(Miss::passing)?;
+    status.success().then_some(()).ok_or_else(|| Miss::passing(format!("it ended with {status}")))
+}
+
+/// A command that is given up on ends with all that it started.
+struct Group(Child);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0.id().and_then(|pid| Pid::from_raw(pid as i32)) {
+            let _ = kill_process_group(leader, Signal::KILL);
+        }
+    }
+}

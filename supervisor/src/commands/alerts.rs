@@ -1,0 +1,53 @@
+//! `supervisor alerts`
+
+use futures_util::future::join_all;
+use ringkeeper_control::Monitoring;
+use ringkeeper_host::Home;
+
+use crate::failure::Failure;
+use crate::machine::Settings;
+use crate::paint::Colour;
+use crate::print::{self, plain};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = r#"They are set in monitoring.toml, in the home of each machine that may lead:
+
+  [[alert]]
+  slack = "https://hooks.slack.com/services/..."   # or webhook = "URL", or command = ["./page.sh"]
+
+Example: supervisor alerts --test"#
+)]
+pub struct Args {
+    /// Send each a test alert, and exit with 1 unless all take it
+    #[arg(long)]
+    test: bool,
+}
+
+pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
+    let targets = Monitoring::load(home).map_err(Failure::bad_input)?.targets;
+    if targets.is_empty() {
+        let path = Monitoring::path(home);
+        print::line(format_args!("Nobody is alerted. Add an [[alert]] to {}.", path.display()));
+    }
+    if !args.test {
+        for target in &targets {
+            let events: Vec<_> = target.events.iter().map(ToString::to_string).collect();
+            print::line(format_args!("{}: {}", plain(&target.to_string()), events.join(", ")));
+        }
+        return Ok(());
+    }
+    let machine = Settings::load(home)?.machine();
+    let outcomes = join_all(targets.iter().map(|target| target.test(home, &machine))).await;
+    for (target, outcome) in targets.iter().zip(&outcomes) {
+        let outcome = match outcome {
+            Ok(()) => Colour::Green.on("delivered"),
+            Err(reason) => Colour::Red.on(plain(reason)),
+        };
+        print::line(format_args!("{}: {outcome}", plain(&target.to_string())));
+    }
+    match !outcomes.is_empty() && outcomes.iter().all(Result::is_ok) {
+        true => Ok(()),
+        false => Err(Failure::failed("not every alert was delivered").already_told()),
+    }
+}

@@ -1,0 +1,121 @@
+//! `supervisor incidents`
+
+mod bundle;
+mod scrub;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ringkeeper_host::Home;
+use ringkeeper_proto::is_errand;
+use ringkeeper_proto::operator::{Culprit, Incident};
+
+use crate::client::Client;
+use crate::failure::Failure;
+use crate::paint::Colour;
+use crate::print::{self, plain};
+
+/// The list shows this much of each incident's evidence.
+const LISTED_EVIDENCE: usize = 12;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  supervisor incidents --json | jq '.[-1].culprits'
+  supervisor incidents 3 --bundle report.json")]
+pub struct Args {
+    /// Tell the whole story of this one
+    id: Option<u64>,
+    /// Write it to a new file for a bug report, with its job and logs, and secrets removed
+    #[arg(long, value_name = "FILE", requires = "id", conflicts_with = "json")]
+    bundle: Option<PathBuf>,
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
+    let mut incidents = Client::new(home).incidents().await?;
+    let Some(id) = args.id else {
+        incidents.retain(|incident| !is_errand(&incident.job));
+        if args.json {
+            print::json(&incidents);
+        } else if incidents.is_empty() {
+            print::line("No incidents.");
+        } else {
+            print::line(incidents.iter().map(in_brief).collect::<Vec<_>>().join("\n\n"));
+        }
+        return Ok(());
+    };
+    let incident = incidents.iter().find(|incident| incident.id == id).ok_or_else(|| {
+        Failure::bad_input(format!("there is no incident {id}\n`supervisor incidents` lists them."))
+    })?;
+    match args.bundle {
+        Some(path) => bundle::write(home, incident, &path).await?,
+        None if args.json => print::json(incident),
+        None => tell(incident),
+    }
+    Ok(())
+}
+
+fn in_brief(incident: &Incident) -> String {
+    let mut brief = incident.clone();
+    if let more @ 2.. = brief.evidence.len().saturating_sub(LISTED_EVIDENCE) {
+        brief.evidence.truncate(LISTED_EVIDENCE);
+        brief.evidence.push(format!("[{more} more lines: supervisor incidents {}]", brief.id));
+    }
+    let Incident { detected_at, job, run, epoch, .. } = incident;
+    let outcome = match (&incident.recovered_at, incident.recovered_after_ms) {
+        _ if incident.kind == "jitter" => String::new(),
+        (Some(_), Some(after)) => format!("\n  running again after {}", print::millis(after)),
+        (Some(at), None) => format!("\n  running again at {at}"),
+        (None, _) => format!("\n  {}", Colour::Red.on("not recovered")),
+    };
+    let (job, story) = (plain(job), print::story(&brief));
+    let headline = Colour::Bold.on(print::headline(incident));
+    format!("{detected_at} {job} (run {run}, epoch {epoch}): {headline}\n{story}{outcome}")
+}
+
+fn tell(incident: &Incident) {
+    let Incident { id, kind, job, run, epoch, detected_at, detected_after_ms, .. } = incident;
+    let title = Colour::Bold.on(format_args!("incident {id}, {kind}"));
+    print::line(format_args!("{title}, in {} (run {run}, epoch {epoch})\n", plain(job)));
+
+    let moment =
+        |at: &str, what: String| print::line(format!("  {}  {what}", Colour::Faint.on(at)));
+    let began = humantime::parse_rfc3339(detected_at).ok();
+    if let Some(began) =
+        began.and_then(|it| it.checked_sub(Duration::from_millis(*detected_after_ms)))
+    {
+        moment(&humantime::format_rfc3339_millis(began).to_string(), "first sign".into());
+    }
+    moment(detected_at, format!("verdict, after {}", print::millis(*detected_after_ms)));
+    moment(detected_at, format!("action: {}", plain(&incident.action)));
+    match (&incident.recovered_at, incident.recovered_after_ms) {
+        _ if kind == "jitter" => {}
+        (Some(at), after) => {
+            let after =
+                after.map(|it| format!(", after {}", print::millis(it))).unwrap_or_default();
+            moment(at, Colour::Green.on("running again") + &after);
+        }
+        (None, _) => print::line(format_args!("  {}", Colour::Red.on("not recovered"))),
+    }
+
+    print::line("\nculprits:");
+    if incident.culprits.is_empty() {
+        print::line("  the evidence points to no one rank or node");
+    } else {
+        let row = |it: &Culprit| {
+            [print::or_dash(it.rank), plain(&it.node), plain(&it.host), print::or_dash(it.pid)]
+        };
+        print::table(["RANK", "NODE", "HOST", "PID"], incident.culprits.iter().map(row));
+    }
+    print::line("\nevidence:");
+    incident.evidence.iter().for_each(|line| print::line(format_args!("  {}", plain(line))));
+    let rank = incident.culprits.iter().find_map(|culprit| culprit.rank);
+    let rank = rank.map(|rank| format!(" --rank {rank}")).unwrap_or_default();
+    print::line(format_args!("\nFor the output: supervisor logs --run {run}{rank}"));
+    print::line(format_args!(
+        "For a bug report: supervisor incidents {id} --bundle incident-{id}.json"
+    ));
+}
