@@ -14,6 +14,7 @@ mod launching;
 mod lifetime;
 mod machines;
 mod nccl;
+mod observing;
 mod placement;
 mod sdk_ranks;
 mod serving;

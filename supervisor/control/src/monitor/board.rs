@@ -108,7 +108,8 @@ impl Board {
     fn forget_the_oldest(&mut self) {
         for (jitter, kept) in [(false, FAULTS_KEPT), (true, JITTER_KEPT)] {
             let alike = self.newest_incidents().filter(|it| is_jitter(it) == jitter);
-            if let Some(last) = alike.map(|it| it.id).nth(kept) {
+            let surplus = alike.map(|it| it.id).nth(kept);
+            if let Some(last) = surplus {
                 self.incidents.retain(|id, it| *id > last || is_jitter(it) != jitter);
             }
         }

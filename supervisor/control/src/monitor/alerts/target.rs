@@ -119,6 +119,7 @@ fn for_slack(text: &str) -> String {
 }
 
 async fn post(url: &Url, json: String) -> Result<(), Miss> {
+    #[allow(deprecated, reason = "the alternative, aws-lc, is a long C build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut client = reqwest::Client::builder().redirect(redirect::Policy::none());
     if url.scheme() == "http" {

@@ -1,0 +1,79 @@
+// The incidents on a line of time, and as a list that opens to their evidence.
+
+import { get } from "./api.js";
+import { $, clock, h, hasEnded, show, span, svg } from "./dom.js";
+import { blamed, interrupts } from "./job.js";
+
+/** By id, so that one stays open as others arrive. */
+const entries = new Map();
+
+export function showIncidents(incidents, job, now) {
+  for (const id of entries.keys()) if (!incidents.some((it) => it.id === id)) entries.delete(id);
+  const list = incidents.map((it) => entry(it, it.run === job.run && !hasEnded(job)));
+  const shown = [...$("incidents").children];
+  if (list.length !== shown.length || list.some((it, index) => it !== shown[index])) {
+    $("incidents").replaceChildren(...list);
+  }
+  show($("timeline"), incidents.length ? timeline(incidents, now) : h("p", { class: "quiet" }, "None."));
+}
+
+const severity = (it) => (it.kind === "jitter" ? "idle" : interrupts(it) ? "bad" : "warn");
+
+function timeline(incidents, now) {
+  const began = (it) => Date.parse(it.detected_at) - it.detected_after_ms;
+  const reach = Math.max(15_000, 1.15 * (now - Math.min(...incidents.map(began))));
+  const width = $("timeline").clientWidth;
+  const x = (at) => width * (1 - (now - at) / reach);
+  const mark = (it) => {
+    const length = Math.max(4, x(Date.parse(it.recovered_at ?? it.detected_at)) - x(began(it)));
+    return svg("rect", { class: `mark ${severity(it)}`, x: Math.min(x(began(it)), width - 4), width: length, height: 14, rx: 2 },
+      svg("title", {}, `${clock(it.detected_at)} ${it.kind}`));
+  };
+  return svg("svg", { width, height: 34, role: "img", "aria-label": "When they happened" },
+    svg("rect", { class: "span", y: 4, width, height: 6, rx: 3 }),
+    incidents.map(mark),
+    svg("text", { y: 29 }, `${span(reach)} ago`),
+    svg("text", { x: width, y: 29, "text-anchor": "end" }, "now"));
+}
+
+function entry(incident, isLive) {
+  const { id, kind, detected_at } = incident;
+  if (!entries.has(id)) {
+    const element = h("details", {}, h("summary", {}), h("div", {}));
+    element.addEventListener("toggle", () => showEvidence(id, element));
+    entries.set(id, { element });
+  }
+  const known = entries.get(id);
+  const version = JSON.stringify([incident, isLive]);
+  if (known.version !== version) {
+    known.version = version;
+    show(known.element.firstChild,
+      h("time", { class: "quiet", datetime: detected_at }, clock(detected_at)),
+      h("span", { class: "what" }, h("b", { class: severity(incident) }, kind), " ", blamed(incident)),
+      outcome(incident, isLive));
+    showEvidence(id, known.element);
+  }
+  return known.element;
+}
+
+function outcome(incident, isLive) {
+  const { kind, recovered_at, recovered_after_ms } = incident;
+  const say = (tone, text) => h("span", { class: `outcome ${tone}` }, text);
+  if (kind === "jitter") return say("idle", "cleared by itself");
+  if (recovered_at) return say("good", recovered_after_ms == null ? "recovered" : `recovered in ${span(recovered_after_ms)}`);
+  if (!isLive) return say("bad", "not recovered");
+  return say("warn", interrupts(incident) ? "recovering…" : "still so");
+}
+
+async function showEvidence(id, element) {
+  if (!element.open) return;
+  try {
+    const { run, epoch, detected_after_ms, action, evidence } = await get(`incidents/${id}`);
+    show(element.lastChild,
+      h("pre", {}, evidence.join("\n")),
+      h("p", {}, `Seen after ${span(detected_after_ms)}. Action: ${action}.`),
+      h("p", { class: "quiet" }, `run ${run} · epoch ${epoch} · `, h("code", {}, `supervisor incidents ${id}`)));
+  } catch (error) {
+    show(element.lastChild, h("p", { class: "quiet" }, error.message));
+  }
+}
