@@ -1,6 +1,6 @@
 //! What the rules have seen so far.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use super::line::{Line, leading};
 use super::ras_reports::RasReports;
@@ -120,7 +120,7 @@ pub struct Evidence {
     pub worlds: Worlds,
     /// From torchrun's summary, which gives a host, a rank and an exit code on separate lines.
     pub summarised: Who,
-    sightings: BTreeMap<Clue, HashMap<Who, Sighting>>,
+    sightings: BTreeMap<Clue, BTreeMap<Who, Sighting>>,
 }
 
 impl Evidence {
@@ -203,7 +203,7 @@ impl Evidence {
     /// In the order of the logs.
     pub fn sightings(&self, clue: Clue) -> Vec<&Sighting> {
         let mut all: Vec<_> =
-            self.sightings.get(&clue).into_iter().flat_map(HashMap::values).collect();
+            self.sightings.get(&clue).into_iter().flat_map(BTreeMap::values).collect();
         all.sort_by_key(|it| (it.first, it.who));
         all
     }

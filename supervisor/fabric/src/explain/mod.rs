@@ -9,6 +9,7 @@ mod finding;
 mod input;
 mod judge;
 mod line;
+mod phrases;
 mod ras_reports;
 mod roster;
 mod rules;

@@ -55,7 +55,7 @@ impl RasReports {
 
     pub fn begin_json(&mut self, start: Position) {
         self.end_report();
-        self.json = Some(Json { text: br#"{"communicators":"#.into(), start, depth: 0 });
+        self.json = Some(Json { text: b"{".into(), start, depth: 0 });
     }
 
     /// Is given all of the log, and keeps what follows [`Self::begin_json`].

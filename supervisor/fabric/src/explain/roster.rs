@@ -1,12 +1,16 @@
 //! Works out which rank wrote a line, from whatever other lines said of its process or host.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 const MOST_HOSTS: usize = 1 << 14;
 const MOST_PROCESSES: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct HostId(u32);
+pub struct HostId {
+    number: u16,
+    is_address: bool,
+}
 
 /// As much as one line tells of a process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,12 +32,16 @@ pub struct Roster {
     ids: HashMap<String, HostId>,
     names: Vec<String>,
     /// From an address to the host that has it.
-    aliases: HashMap<HostId, HostId>,
+    aliases: BTreeMap<HostId, HostId>,
     /// The rank is absent for a process that is several.
     processes: BTreeMap<Who, (Option<u32>, u32)>,
     /// The PCI address of each process's GPU.
     gpus: BTreeMap<(u64, Who), u32>,
     pub world_size: u32,
+    /// How many hosts and parts have ranks. Counted once all is read.
+    pub hosts: usize,
+    parts: usize,
+    answers: RefCell<BTreeMap<Who, Option<u32>>>,
 }
 
 impl Who {
@@ -60,14 +68,14 @@ impl Roster {
         } else if name.is_empty() || name.len() > 64 || self.names.len() == MOST_HOSTS {
             return None;
         }
-        let id = HostId(self.names.len() as u32);
+        let id = HostId { number: self.names.len() as u16, is_address: is_address(name) };
         self.ids.insert(name.into(), id);
         self.names.push(name.into());
         Some(id)
     }
 
     pub fn name(&self, host: HostId) -> &str {
-        &self.names[host.0 as usize]
+        &self.names[usize::from(host.number)]
     }
 
     pub fn alias(&mut self, address: &str, host: Option<HostId>) {
@@ -97,17 +105,21 @@ impl Roster {
         }
     }
 
-    /// `None` rather than a guess between several.
+    /// `None` rather than a guess between several. Only to be asked after [`Self::finish`].
     pub fn rank_of(&self, who: Who) -> Option<u32> {
+        *self.answers.borrow_mut().entry(who).or_insert_with(|| self.look_up(who))
+    }
+
+    fn look_up(&self, who: Who) -> Option<u32> {
         who.rank.or_else(|| self.by_pid(who)).or(who.likely_rank).or_else(|| {
             // A process that is known by another pid is another process.
             let could_be = |it: &Who| it.pid.is_none() || who.pid.is_none();
             let near = |it: &Who| match self.same_host(it.host, who.host) {
                 Some(is_same) => is_same,
-                None => it.part == who.part && (who.host.is_none() || self.hosts() < 2),
+                None => it.part == who.part && (who.host.is_none() || self.hosts < 2),
             };
             let neighbours = self.processes.iter().filter(|(it, _)| near(it));
-            let is_whole_job = who.host.is_none() && self.parts() < 2 && self.world_size != 1;
+            let is_whole_job = who.host.is_none() && self.parts < 2 && self.world_size != 1;
             only(neighbours.map(|(it, known)| known.0.filter(|_| could_be(it) && !is_whole_job)))?
         })
     }
@@ -125,14 +137,10 @@ impl Roster {
         self.processes.values().filter_map(|it| it.0).collect()
     }
 
-    /// How many hosts are known to have ranks.
-    pub fn hosts(&self) -> usize {
+    pub fn finish(&mut self) {
         let hosts = self.processes.keys().filter_map(|it| it.host).map(|it| self.canonical(it));
-        hosts.collect::<BTreeSet<_>>().len()
-    }
-
-    fn parts(&self) -> usize {
-        self.processes.keys().map(|it| it.part).collect::<BTreeSet<_>>().len()
+        self.hosts = hosts.collect::<BTreeSet<_>>().len();
+        self.parts = self.processes.keys().map(|it| it.part).collect::<BTreeSet<_>>().len();
     }
 
     fn by_pid(&self, who: Who) -> Option<u32> {
@@ -152,7 +160,7 @@ impl Roster {
     /// `None` if either is unknown, or one is a name and the other an address.
     fn same_host(&self, a: Option<HostId>, b: Option<HostId>) -> Option<bool> {
         let (a, b) = (self.canonical(a?), self.canonical(b?));
-        (is_address(self.name(a)) == is_address(self.name(b))).then_some(a == b)
+        (a.is_address == b.is_address).then_some(a == b)
     }
 
     fn canonical(&self, host: HostId) -> HostId {

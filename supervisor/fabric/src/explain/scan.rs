@@ -1,14 +1,16 @@
 //! Streams text past all the rules' phrases at once. Lines that hold none are only counted.
 
 use std::io::Read;
+use std::mem;
+use std::ops::Range;
 use std::sync::LazyLock;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, Input};
 use memchr::{memchr, memchr_iter, memchr2, memrchr2};
 
 use super::Unread;
 use super::evidence::Evidence;
 use super::line::Line;
+use super::phrases::Phrases;
 use super::rules::{self, Rule};
 
 const BLOCK: u64 = 256 << 10;
@@ -18,18 +20,8 @@ const AFTER: usize = 4 << 10;
 const ESCAPE: u8 = 0x1b;
 const LONGEST_ESCAPE: usize = 32;
 
-struct Phrases {
-    searcher: AhoCorasick,
-    rules: Vec<&'static Rule>,
-    longest: usize,
-}
-
-static PHRASES: LazyLock<Phrases> = LazyLock::new(|| {
-    let (phrases, rules): (Vec<&str>, _) =
-        rules::all().flat_map(|rule| rule.phrases.iter().map(move |&it| (it, rule))).unzip();
-    let searcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).build(phrases);
-    let searcher = searcher.expect("a few hundred phrases fit");
-    Phrases { longest: searcher.max_pattern_len(), searcher, rules }
+static PHRASES: LazyLock<Phrases<&Rule>> = LazyLock::new(|| {
+    Phrases::new(rules::all().flat_map(|rule| rule.phrases.iter().map(move |&it| (it, rule))))
 });
 
 /// The part of the text that is in memory. All positions are within it.
@@ -39,8 +31,7 @@ struct Window {
     /// Up to here, colours have been removed, and phrases found.
     plain: usize,
     searched: usize,
-    /// There are `newlines` in the whole text before `counted`.
-    counted: usize,
+    /// In all the text before `searched`.
     newlines: u64,
 }
 
@@ -81,40 +72,31 @@ impl Window {
     }
 
     fn search(&mut self, end: usize, evidence: &mut Evidence) {
-        let (start, end) = (self.searched, end.max(self.searched));
-        let input = Input::new(&self.text).span(start.saturating_sub(PHRASES.longest)..end);
-        let (mut fed, mut repaired) = (start, Vec::new());
-        for found in PHRASES.searcher.find_overlapping_iter(input).filter(|it| it.end() > start) {
-            self.newlines += count_lines(&self.text[self.counted..found.end()]);
-            self.counted = found.end();
-            evidence.ras.feed_json(&self.text[fed..found.end()]);
-            fed = found.end();
-
+        let Self { text, searched, newlines, .. } = self;
+        let (starts, mut repaired) = (*searched..end.max(*searched), Vec::new());
+        let mut advance = |to: usize, evidence: &mut Evidence| {
+            let passed = &text[mem::replace(searched, to)..to];
+            evidence.ras.feed_json(passed);
+            *newlines += memchr_iter(b'\n', passed).count() as u64;
+            *newlines + 1
+        };
+        PHRASES.find(text, starts.clone(), |Range { start, end }, rule| {
+            let number = advance(start, evidence);
             // A progress bar ends its lines with a return alone.
-            let (low, high) =
-                (found.start().saturating_sub(BEFORE), self.text.len().min(fed + AFTER));
-            let low = memrchr2(b'\n', b'\r', &self.text[low..fed]).map_or(low, |at| low + at + 1);
-            let high = memchr2(b'\n', b'\r', &self.text[fed..high]).map_or(high, |at| fed + at);
-            let text = as_text(&self.text[low..high], &mut repaired);
-            let line = Line::new(self.newlines + 1, text, found.start() - low..fed - low);
-            PHRASES.rules[found.pattern()].apply(evidence, &line);
-        }
-        evidence.ras.feed_json(&self.text[fed..end]);
-        self.newlines += count_lines(&self.text[self.counted..end]);
-        (self.searched, self.counted) = (end, end);
+            let (low, high) = (start.saturating_sub(BEFORE), text.len().min(start + AFTER));
+            let low = memrchr2(b'\n', b'\r', &text[low..start]).map_or(low, |at| low + at + 1);
+            let high = memchr2(b'\n', b'\r', &text[end..high]).map_or(high, |at| end + at);
+            let line = as_text(&text[low..high], &mut repaired);
+            rule.apply(evidence, &Line::new(number, line, start - low..end - low));
+        });
+        advance(starts.end, evidence);
     }
 
     fn slide(&mut self) {
-        let done = self.searched.saturating_sub(BEFORE + PHRASES.longest);
+        let done = self.searched.saturating_sub(BEFORE);
         self.text.drain(..done);
-        for position in [&mut self.plain, &mut self.searched, &mut self.counted] {
-            *position -= done;
-        }
+        (self.plain, self.searched) = (self.plain - done, self.searched - done);
     }
-}
-
-fn count_lines(text: &[u8]) -> u64 {
-    memchr_iter(b'\n', text).count() as u64
 }
 
 /// Replaces invalid bytes one for one, so that positions hold.

@@ -45,6 +45,7 @@ struct Judge(Evidence);
 pub fn judge(mut evidence: Evidence) -> Vec<Finding> {
     evidence.ras.end_report();
     evidence.worlds.finish();
+    evidence.roster.finish();
     let judge = Judge(evidence);
     let mut cases: Vec<_> = [
         judge.gpu_fault(),

@@ -93,10 +93,10 @@ impl Judge {
         .concat();
         let mut hosts = writers.iter().filter_map(|it| it.who.host);
         let first = hosts.next();
-        if self.0.has(Fact::SpansNodes) || roster.hosts() > 1 || hosts.any(|it| Some(it) != first) {
+        if self.0.has(Fact::SpansNodes) || roster.hosts > 1 || hosts.any(|it| Some(it) != first) {
             return Some(true);
         }
-        let sees_all = roster.hosts() == 1 && roster.ranks().len() as u32 >= roster.world_size;
+        let sees_all = roster.hosts == 1 && roster.ranks().len() as u32 >= roster.world_size;
         (self.0.has(Fact::HasOneNode) || sees_all).then_some(false)
     }
 }
