@@ -1,8 +1,10 @@
 //! What is known of NCCL, GPUs and networks.
 
+pub mod checks;
 pub mod explain;
 pub mod gpu;
 pub mod host;
+pub mod links;
 pub mod ras;
 
 /// A regular expression that is compiled once, on first use.

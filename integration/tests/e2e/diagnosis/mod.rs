@@ -1,4 +1,7 @@
 //! `explain` and `doctor`.
 
-mod gpus;
+mod cluster;
+mod explain;
+mod machine;
 pub mod nvml;
+mod report;

@@ -33,7 +33,8 @@ impl<T: Copy> Phrases<T> {
     pub fn find(&self, text: &[u8], starts: Range<usize>, mut found: impl FnMut(Range<usize>, T)) {
         for first in starts.clone().step_by(BATCH) {
             let mut hits = match text[first..].first_chunk::<{ BATCH + 3 }>() {
-                Some(batch) => (0..BATCH).fold(0, |hits, at| hits | u32::from(self.group(&batch[at..]) != 0) << at),
+                Some(batch) => (0..BATCH)
+                    .fold(0, |hits, at| hits | u32::from(self.group(&batch[at..]) != 0) << at),
                 None => (1 << (text.len() - first).saturating_sub(3)) - 1,
             };
             while hits != 0 {

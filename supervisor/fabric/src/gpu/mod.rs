@@ -38,6 +38,13 @@ pub enum Error {
     Silent,
 }
 
+impl Error {
+    /// The library is there and the kernel's module is not, as on a machine with no GPU.
+    pub fn is_unloaded(&self) -> bool {
+        matches!(self, Self::Failed(NvmlError::DriverNotLoaded))
+    }
+}
+
 /// Empty where there is no driver, or none that works.
 pub fn inventory() -> Vec<Gpu> {
     let readings = survey().map(|it| it.readings).unwrap_or_default();

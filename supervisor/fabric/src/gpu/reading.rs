@@ -54,6 +54,11 @@ impl Gpu {
         Ok((0..nvml.device_count()?).map(identify).collect())
     }
 
+    /// GB10, in a DGX Spark, has no memory but the host's.
+    pub fn has_unified_memory(&self) -> bool {
+        self.name.contains("GB10")
+    }
+
     /// Whether an entry of `CUDA_VISIBLE_DEVICES`, an index or the start of a UUID, means this GPU.
     pub fn is_named(&self, name: &str) -> bool {
         name.parse() == Ok(self.index) || (name.starts_with("GPU-") && self.uuid.starts_with(name))
@@ -86,7 +91,7 @@ impl Reading {
 
     /// Whether it computes. Utilization cannot tell that from waiting in a collective; power can.
     pub fn is_working(&self) -> Option<bool> {
-        let working_watts = match self.gpu.name.contains("GB10") {
+        let working_watts = match self.gpu.has_unified_memory() {
             true => GB10_WORKING_WATTS,
             false => self.limit_watts? * WORKING_SHARE,
         };

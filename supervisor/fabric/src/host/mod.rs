@@ -69,9 +69,23 @@ impl Host {
 }
 
 pub fn interface_of(address: IpAddr) -> Option<String> {
+    interface_among(&addresses(), address).map(Into::into)
+}
+
+/// With their interfaces, in the order in which NCCL considers them.
+pub(crate) fn addresses() -> Vec<(String, IpAddr)> {
+    let all = if_addrs::get_if_addrs().unwrap_or_default();
+    all.into_iter().map(|it| (it.name.clone(), it.ip())).collect()
+}
+
+pub(crate) fn interface_among(addresses: &[(String, IpAddr)], address: IpAddr) -> Option<&str> {
     // Loopback answers for all of 127.0.0.0/8, and lists one address.
-    let is_it = |it: &if_addrs::Interface| {
-        it.ip() == address || (it.is_loopback() && address.is_loopback())
-    };
-    Some(if_addrs::get_if_addrs().ok()?.into_iter().find(is_it)?.name)
+    let is_it = |ip: IpAddr| ip == address || (ip.is_loopback() && address.is_loopback());
+    addresses.iter().find(|it| is_it(it.1)).map(|it| it.0.as_str())
+}
+
+/// Whether an interface of this name ends at the machine's edge.
+pub(crate) fn is_local_interface(name: &str) -> bool {
+    let bridges = ["docker", "br-", "virbr", "veth", "cni", "podman", "lxdbr"];
+    name == "lo" || bridges.iter().any(|it| name.starts_with(it))
 }

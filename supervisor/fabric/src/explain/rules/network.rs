@@ -5,9 +5,7 @@ use crate::explain::Cause::*;
 use crate::explain::evidence::Weight::*;
 use crate::explain::evidence::{Clue, Evidence, Fact, Topic};
 use crate::explain::line::{Line, leading, word};
-
-/// Interfaces that end at the machine's edge.
-const LOCAL_INTERFACES: [&str; 7] = ["docker", "br-", "virbr", "veth", "cni", "podman", "lxdbr"];
+use crate::host::is_local_interface;
 
 pub const RULES: &[Rule] = &[
     shows(
@@ -136,10 +134,7 @@ fn completion(evidence: &mut Evidence, line: &Line) -> Option<()> {
 fn bootstrap(evidence: &mut Evidence, line: &Line) -> Option<()> {
     let (interface, address) = line.after.trim_start_matches("[0]").split_once(':')?;
     let who = evidence.writer(line);
-    if interface == "lo"
-        || is_local(address)
-        || LOCAL_INTERFACES.iter().any(|it| interface.starts_with(it))
-    {
+    if is_local_interface(interface) || is_local(address) {
         evidence.see_about(Clue::Fact(Fact::BindsLocally), who, line, "");
     } else {
         evidence.roster.alias(word(address), who.host);

@@ -1,0 +1,75 @@
+//! Free memory, shared memory and disk.
+
+use std::path::Path;
+
+use rustix::fs::statvfs;
+
+use super::{Check, Needs, size};
+use crate::explain::Cause;
+use crate::gpu::Reading;
+use crate::host::Host;
+
+const PLENTY: u64 = 1 << 30;
+/// Less than NCCL's buffers for two ranks.
+const NEXT_TO_NOTHING: u64 = 16 << 20;
+
+pub fn shared_memory(host: &Host) -> Check {
+    judge("shm", "/dev/shm", free(&host.path("dev/shm")), Cause::ShmTooSmall.advice())
+}
+
+/// Of the disk that holds `folder`, or will once it is made.
+pub fn disk(name: &str, folder: &Path) -> Check {
+    let fix =
+        "Delete what is not needed there; `supervisor checkpoint gc` removes old checkpoints.";
+    judge(name, &folder.display().to_string(), folder.ancestors().find_map(free), fix)
+}
+
+pub fn memory(host: &Host, needs: &Needs, gpus: &[Reading]) -> Check {
+    const NAME: &str = "memory";
+    let (Some(available), Some(total)) = (meminfo(host, "MemAvailable"), meminfo(host, "MemTotal"))
+    else {
+        return Check::skipped(NAME, "/proc/meminfo cannot be read");
+    };
+    let detail = format!("{} of {} available", size(available), size(total));
+    let cached = meminfo(host, "Cached").unwrap_or(0);
+    if available < needs.memory_floor {
+        let detail = format!("{detail}, under the job's floor of {}", size(needs.memory_floor));
+        Check::fault(NAME, detail, "End what holds the memory, or lower memory.floor.")
+    } else if available < PLENTY {
+        Check::warning(NAME, detail, "End what holds the memory.")
+    } else if gpus.iter().any(|it| it.gpu.has_unified_memory()) && cached > total / 2 {
+        let detail = format!(
+            "{detail}, but the page cache holds {}, which can fail a load on GB10",
+            size(cached)
+        );
+        Check::warning(
+            NAME,
+            detail,
+            "Drop it in `before_launch`: sync; echo 3 > /proc/sys/vm/drop_caches",
+        )
+    } else {
+        Check::ok(NAME, detail)
+    }
+}
+
+/// In bytes.
+pub fn meminfo(host: &Host, key: &str) -> Option<u64> {
+    let text = host.read("proc/meminfo")?;
+    let line = text.lines().find_map(|it| it.strip_prefix(key)?.strip_prefix(':'))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+fn free(folder: &Path) -> Option<u64> {
+    statvfs(folder).ok().map(|it| it.f_bavail * it.f_frsize)
+}
+
+pub fn judge(name: &str, place: &str, free: Option<u64>, fix: &str) -> Check {
+    let Some(free) = free else {
+        return Check::skipped(name, format!("{place} cannot be measured"));
+    };
+    let detail = format!("{} free in {place}", size(free));
+    match free {
+        PLENTY.. => Check::ok(name, detail),
+        _ => Check::warning(name, detail, fix).fatal_if(free < NEXT_TO_NOTHING),
+    }
+}
