@@ -6,6 +6,7 @@ use ringkeeper_core::spec::JobSpec;
 use ringkeeper_fabric::checks::Check;
 use ringkeeper_host::Home;
 use ringkeeper_host::process::{Identity, text_variables};
+use ringkeeper_proto::ERRAND;
 use ringkeeper_proto::operator::{Owner, Submission};
 use tokio::process::Command;
 use tokio::time::timeout;
@@ -64,7 +65,7 @@ pub fn submission(home: &Home, machine: String, job: Option<&Loaded>, brief: &Br
         "name = {}\non = [{}]\nvars = {}\nenv = {}\n\
          command = [\"supervisor\", \"doctor\", \"--examine\", \"{{vars.doctor_brief}}\"]\n\
          restart.budget = 0\nnccl.plugin = false\n",
-        quoted(&format!("doctor on {}", brief.node)),
+        quoted(&format!("{ERRAND}doctor on {}", brief.node)),
         quoted(&brief.node),
         inline(&vars.into()),
         inline(&env.into()),
@@ -88,7 +89,8 @@ pub fn submission(home: &Home, machine: String, job: Option<&Loaded>, brief: &Br
     }
 }
 
-fn inline(value: &Value) -> String {
+/// As TOML, on one line.
+pub fn inline(value: &Value) -> String {
     match value {
         Value::String(text) => quoted(text),
         Value::Integer(number) => number.to_string(),

@@ -3,7 +3,7 @@
 //! The checks are made by an examiner: this program again, started where the ranks would be. On a
 //! lone machine it is a child, and otherwise a small job on each node, in the job's container.
 
-mod errand;
+pub mod errand;
 mod examiner;
 mod matrix;
 mod rounds;

@@ -18,8 +18,11 @@ fn every_node_and_every_pair_is_checked() {
         let env = nvml.env();
         site.join(machine, &env.each_ref().map(|(name, path)| (*name, path.as_path())));
     }
-    site.machines[1].write("job.toml", "command = ['true']\nnodes = 3\nenv.NCCL_SOCKET_IFNAME = '{node.interface}'");
-    let report = Report::of(&mut site.machines[1].command(["doctor", "job.toml"]));
+    site.machines[0].write(
+        "job.toml",
+        "name = 'job'\ncommand = ['true']\nnodes = 3\nenv.NCCL_SOCKET_IFNAME = '{node.interface}'",
+    );
+    let report = Report::of(&mut site.machines[0].command(["doctor", "job.toml"]));
     report.expect("link", "all ok: all 3 nodes reach each other");
     assert_eq!(report.links.len(), 6);
     report.expect("interface", "n2 ok: ring, 10.77.1.3");
@@ -34,8 +37,9 @@ fn every_node_and_every_pair_is_checked() {
         assert!(ip.status().unwrap().success());
     }
     site.network.cut_one_way(Net::Ring, 1, 2);
-    let ran = site.machines[0].run(["doctor"]);
-    let lines: Vec<_> = ran.stdout.lines().map(|it| it.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let ran = site.machines[1].run(["doctor"]);
+    let lines: Vec<_> =
+        ran.stdout.lines().map(|it| it.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     for expected in [
         "FAULT link from n0 to n1: only small packets pass",
         "FAULT link from n1 to n2: timed out",

@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 fn the_cause_in_one_file_comes_before_its_consequence_in_another() {
     let lab = Lab::new();
     lab.write("head.log", "[rank0]: RuntimeError: Connection closed by peer [10.0.0.2]:7\n");
-    let worker = lab.write("worker.log", "loading\n[rank1]: RuntimeError: CUDA out of memory.\x07\n");
+    let worker =
+        lab.write("worker.log", "loading\n[rank1]: RuntimeError: CUDA out of memory.\x07\n");
     let explain = |flags: &[&str]| {
         let mut command = lab.command(["explain", "head.log", "-"].iter().chain(flags));
         Ran::from(command.stdin(File::open(&worker).unwrap()).output().unwrap())
@@ -37,9 +38,14 @@ fn a_log_that_shows_nothing_is_not_called_healthy_and_a_bad_file_is_refused() {
     assert!(ran.stdout.starts_with("No known cause was recognised in 2 lines."), "{ran:?}");
 
     lab.write("log.zst", b"\x28\xb5\x2f\xfd....");
-    for (file, hint) in [("absent.log", "No such file"), (".", "is a folder"), ("log.zst", "zstdcat")] {
+    for (file, hint) in
+        [("absent.log", "No such file"), (".", "is a folder"), ("log.zst", "zstdcat")]
+    {
         let ran = lab.run(["explain", "--json", file]);
-        assert!(ran.code == Some(2) && ran.stdout.is_empty() && ran.stderr.contains(hint), "{ran:?}");
+        assert!(
+            ran.code == Some(2) && ran.stdout.is_empty() && ran.stderr.contains(hint),
+            "{ran:?}"
+        );
     }
 }
 
@@ -70,7 +76,10 @@ fn a_live_ras_port_is_asked_twice_before_a_rank_is_called_stuck() {
     let events = "OK\n[noon] PEER_DEAD: Process 71 on node 10.0.0.1 managing GPU 0 gone\n".into();
     let (lab, address) = (Lab::new(), ras_port(vec![report.clone(), report, events]));
     let ran = lab.run(["explain", "--ras", &address]);
-    assert!(ran.code == Some(1) && ran.stdout.starts_with("root cause: rank-stuck, rank 1"), "{ran:?}");
+    assert!(
+        ran.code == Some(1) && ran.stdout.starts_with("root cause: rank-stuck, rank 1"),
+        "{ran:?}"
+    );
     let ran = lab.run(["explain", "--ras", &address, "--monitor"]);
     assert_eq!(ran.stdout, "[noon] PEER_DEAD pid 71 on 10.0.0.1: gone\n");
     assert_eq!(lab.run(["explain", "--ras", "no port"]).code, Some(2));

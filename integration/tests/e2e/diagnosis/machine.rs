@@ -75,7 +75,10 @@ fn a_sick_gpu_is_a_fault_and_one_that_reports_no_memory_is_not() {
 fn ranks_get_the_gpus_that_nvml_lists() {
     let lab = Lab::new();
     let nvml = Nvml::new(&lab, json!({"gpus": [{}, {}]}));
-    lab.write("supervisor.toml", "command = ['sh', '-c', 'echo has $CUDA_VISIBLE_DEVICES.']\ngpus_per_rank = 2");
+    lab.write(
+        "supervisor.toml",
+        "command = ['sh', '-c', 'echo has $CUDA_VISIBLE_DEVICES.']\ngpus_per_rank = 2",
+    );
     let mut command = lab.command(["up"]);
     command.envs(nvml.env()).env_remove("CUDA_VISIBLE_DEVICES");
     lab.spawn(command).await_text("has 0,1.");
@@ -112,7 +115,8 @@ fn a_job_with_a_container_is_checked_from_inside_it() {
         image.name
     );
     lab.write("job.toml", job);
-    let report = Report::of(&mut lab.command(["doctor", "job.toml", "--var", "inside=/only inside"]));
+    let report =
+        Report::of(&mut lab.command(["doctor", "job.toml", "--var", "inside=/only inside"]));
     report.expect("rdma", "n0 fault: mlx5_0 listed, but cannot be opened (/dev/infiniband/uverbs0");
     report.expect("libibverbs", "n0 fault");
     assert_eq!(image.containers(), [""; 0]);

@@ -27,7 +27,8 @@ impl Report {
     pub fn of(doctor: &mut Command) -> Self {
         let ran = Ran::from(doctor.arg("--json").output().unwrap());
         let report: Self = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
-        let mut amiss = report.checks.iter().filter(|it| ["warning", "fault"].contains(&&*it.status));
+        let mut amiss =
+            report.checks.iter().filter(|it| ["warning", "fault"].contains(&&*it.status));
         assert!(amiss.all(|it| it.advice.is_some()), "{report:#?}");
         let has_fault = report.checks.iter().any(|it| it.status == "fault");
         assert_eq!(ran.code, Some(has_fault.into()), "{ran:?}");
@@ -36,12 +37,17 @@ impl Report {
 
     /// Each check of that name, as "n0 ok: detail".
     pub fn all(&self, name: &str) -> Vec<String> {
-        let line = |it: &Check| format!("{} {}: {}", it.node.as_deref().unwrap_or("all"), it.status, it.detail);
+        let line = |it: &Check| {
+            format!("{} {}: {}", it.node.as_deref().unwrap_or("all"), it.status, it.detail)
+        };
         self.checks.iter().filter(|it| it.name == name).map(line).collect()
     }
 
     #[track_caller]
     pub fn expect(&self, name: &str, start: &str) {
-        assert!(self.all(name).iter().any(|it| it.starts_with(start)), "{name}, {start}: {self:#?}");
+        assert!(
+            self.all(name).iter().any(|it| it.starts_with(start)),
+            "{name}, {start}: {self:#?}"
+        );
     }
 }

@@ -110,6 +110,8 @@ pub struct Part {
     pub prompt_host: Option<HostId>,
     /// The last line that shows the job getting on.
     pub progress: u64,
+    /// It was told to end while all was well, and engines do not end quietly.
+    pub is_stopping: bool,
 }
 
 #[derive(Default)]
@@ -140,7 +142,13 @@ impl Evidence {
         let base = name.rsplit('/').next().unwrap_or(name);
         let rank = base.rsplit_once("rank").map(|it| it.1.trim_start_matches(['-', '_', '.']));
         let likely_rank = rank.and_then(leading);
-        self.parts.push(Part { file, likely_rank, prompt_host: None, progress: 0 });
+        self.parts.push(Part {
+            file,
+            likely_rank,
+            prompt_host: None,
+            progress: 0,
+            is_stopping: false,
+        });
         if let Some(rank) = likely_rank {
             self.roster.learn(
                 Who { part: self.parts.len() as u32 - 1, ..Who::default() },
@@ -210,6 +218,10 @@ impl Evidence {
 
     pub fn clues(&self) -> impl Iterator<Item = Clue> {
         self.sightings.keys().copied()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.sightings.contains_key(&Clue::Failure)
     }
 
     pub fn has(&self, fact: Fact) -> bool {

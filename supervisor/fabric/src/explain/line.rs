@@ -49,7 +49,7 @@ impl<'a> Line<'a> {
 
     /// Whether it tells of an error that was raised, and not of one that will be tried again.
     pub fn is_error(&self) -> bool {
-        self.has_any(&["Error: ", "NCCL WARN", "what():", "NVRM"])
+        self.has_any(&["Error: ", "NCCL WARN", "what():", "NVRM", "Kill", "oom"])
             && !self.has_any(&["Warning", "WARNING", "etrying"])
     }
 

@@ -21,6 +21,7 @@ mod worlds;
 use std::io::{self, Read};
 
 pub use finding::{Cause, Finding, Quote, Severity};
+pub use input::decode;
 
 use self::evidence::Evidence;
 

@@ -11,7 +11,7 @@ impl Judge {
             let mut deaths = self.0.sightings(Clue::Death(kind));
             deaths.retain(|death| {
                 let was_caught =
-                    kind == Death::Logged && (!self.has_failed() || self.was_survived(death));
+                    kind == Death::Logged && (!self.0.has_failed() || self.was_survived(death));
                 !was_caught && !self.had_suffered(death, &victims)
             });
             // A node may lose several ranks at a blow, but an exception has one first thrower.
@@ -39,7 +39,16 @@ impl Judge {
             victims.iter().all(|victim| victim.1 != Some(rank)).then_some((it, rank))
         });
         let case = self.case(Cause::RankExited, [culprit.map_or(first, |it| it.0)])?;
-        Some(case.blaming(culprit.map(|it| it.1)).at(Depth::Ending))
+        // One that left before anybody complained is why the others waited.
+        let is_before = |exit: &Sighting| {
+            victims.iter().all(|(it, _)| it.who.part != exit.who.part || it.first > exit.first)
+        };
+        let was_first = culprit.is_some_and(|(exit, _)| is_before(exit));
+        Some(case.blaming(culprit.map(|it| it.1)).at(if was_first {
+            Depth::Waiting
+        } else {
+            Depth::Ending
+        }))
     }
 
     fn victims(&self) -> Vec<(&Sighting, Option<u32>)> {

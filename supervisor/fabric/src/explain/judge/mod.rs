@@ -243,11 +243,7 @@ impl Judge {
 
     fn was_survived(&self, sighting: &Sighting) -> bool {
         let went_on = self.0.parts[sighting.last.part as usize].progress > sighting.last.line;
-        went_on && !(sighting.is_error && self.has_failed())
-    }
-
-    fn has_failed(&self) -> bool {
-        self.0.clues().any(|it| it == Clue::Failure)
+        went_on && !(sighting.is_error && self.0.has_failed())
     }
 
     fn facts(&self, fact: Fact) -> Vec<&Sighting> {

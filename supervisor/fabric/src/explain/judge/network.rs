@@ -30,7 +30,7 @@ impl Judge {
     pub(super) fn missing_rdma(&self) -> Option<Case> {
         let (wishes, mut lacks) = (self.facts(Fact::WantsRdma), self.facts(Fact::FindsNoRdma));
         lacks.retain(|lack| wishes.iter().any(|it| it.who.host == lack.who.host));
-        let matters = self.spans_nodes() != Some(false) || self.has_failed();
+        let matters = self.spans_nodes() != Some(false) || self.0.has_failed();
         (matters && !lacks.is_empty()).then_some(())?;
         let case = self.case(Cause::RdmaDeviceUnavailable, lacks.iter().chain(&wishes).copied())?;
         Some(case.blaming(self.ranks(lacks)))

@@ -47,7 +47,7 @@ impl Judge {
             let is_attributed = |camp: &Vec<&Sighting>| {
                 camp.iter().any(|it| !it.who.is_anonymous() || self.0.parts.len() > 1)
             };
-            (self.has_failed() || camps.iter().all(is_attributed)).then_some(())?;
+            (self.0.has_failed() || camps.iter().all(is_attributed)).then_some(())?;
             self.dissent(Cause::NcclVersionMismatch, camps)
         })
     }

@@ -52,6 +52,9 @@ pub const RULES: &[Rule] = &[
     read(mpirun_report, &["noticed that process rank "]),
     read(spawn_report, &[" terminated with signal SIG", " terminated with exit code "]),
     read(slurm_report, &["srun: error: "]),
+    read(ray_report, &["Worker PID: "]),
+    read(compose_report, &[" exited with code 137", " exited with code 139"]),
+    read(stop, &["Shutting down FastAPI", "KeyboardInterrupt", "SIGTERM received. signum"]),
     read(engine_report, &[" died unexpectedly", " scheduler is dead"]),
     read(
         hung_up,
@@ -66,8 +69,8 @@ pub const RULES: &[Rule] = &[
             "Failed to recv, got 0 bytes",
         ],
     ),
-    note(
-        Clue::Failure,
+    read(
+        failure,
         &[
             "Test NCCL failure",
             "Test CUDA failure",
@@ -87,6 +90,31 @@ pub const RULES: &[Rule] = &[
         ],
     ),
 ];
+
+fn stop(evidence: &mut Evidence, _: &Line) -> Option<()> {
+    evidence.part().is_stopping = !evidence.has_failed();
+    Some(())
+}
+
+fn failure(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    (!evidence.part().is_stopping).then(|| evidence.see(Clue::Failure, line))
+}
+
+/// A worker died… Worker IP address: 10.0.0.2 Worker port: 10003 Worker PID: 742 …
+fn ray_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let host = evidence.roster.host(line.word_after("Worker IP address: ")?);
+    let who = Who { host, ..evidence.writer(line).process(leading(line.after)) };
+    exited(evidence, line, who, 1)
+}
+
+/// `docker stop` also ends a container so.
+fn compose_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let name = line.before.rsplit(' ').next()?;
+    let likely_rank = name.strip_prefix("rank").and_then(leading);
+    let who = Who { host: evidence.roster.host(name), likely_rank, ..evidence.writer(line) };
+    evidence.see_about(Clue::Death(Death::Logged), who, line, "");
+    Some(())
+}
 
 fn shell_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
     (!line.has("srun")).then_some(())?;
@@ -169,7 +197,7 @@ fn slurm_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
         ..evidence.writer(line).process(None)
     };
     // Slurm kills the rest once one has failed.
-    let is_first = evidence.clues().all(|it| it != Clue::Failure);
+    let is_first = !evidence.has_failed();
     let code = if line.has_any(&["Segmentation", "Bus error"]) || (line.has("Killed") && is_first) {
         -9
     } else {
@@ -182,7 +210,7 @@ fn slurm_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
 fn engine_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
     let who = Who { likely_rank: trailing(line.before), ..evidence.writer(line).process(None) };
     let who = if line.has_any(&["VllmWorker-", "Rank "]) { who } else { who.process(None) };
-    let is_first = evidence.clues().all(|it| it != Clue::Failure);
+    let is_first = !evidence.has_failed();
     exited(evidence, line, who, if is_first && who.likely_rank.is_some() { -9 } else { 1 })
 }
 
@@ -190,6 +218,7 @@ fn engine_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
 fn exited(evidence: &mut Evidence, line: &Line, who: Who, code: i32) -> Option<()> {
     let death = match code {
         0 | -2 | -15 => return None,
+        _ if evidence.part().is_stopping => return None,
         -4 | -7 | -8 | -9 | -11 => Death::Crashed,
         _ => Death::Reported,
     };

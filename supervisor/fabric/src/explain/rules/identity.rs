@@ -133,12 +133,14 @@ fn progress(evidence: &mut Evidence, line: &Line) -> Option<()> {
     // A traceback quotes code that computes a loss, and a dead engine's server may look healthy.
     let is_real = match line.phrase {
         "\" 200 OK" => line.has("POST"),
+        "generation throughput" => !line.after.starts_with(": 0.0 "),
         phrase if phrase.contains("loss") => {
             leading::<u64>(line.after.trim_start_matches(':')).is_some()
         }
         _ => true,
     };
     is_real.then(|| evidence.part().progress = line.number)?;
+    evidence.part().is_stopping = false;
     let is_start = matches!(line.phrase, "Init COMPLETE" | "distributed processes registered");
     (!is_start && !evidence.has(Fact::Computes))
         .then(|| evidence.see(Clue::Fact(Fact::Computes), line))

@@ -101,6 +101,9 @@ fn timeouts_blame_the_rank_that_is_silent_behind_or_different() {
         with("[Rank 0]: Ranks 4, 5 failed to pass monitoredBarrier in 9 ms"),
         "fault rank-stuck [4, 5]"
     );
+    let exit = "failed (exitcode: 3) local_rank: 2 (pid: 9)\n";
+    assert_eq!(with(exit), "fault rank-stuck [2]");
+    assert_eq!(verdict(&format!("{exit}{others}")), "fault rank-exited [2]");
     assert_eq!(with("world_size=16"), "fault rank-stuck []");
 }
 

@@ -64,6 +64,16 @@ fn trouble_that_the_job_got_over_is_no_fault() {
 }
 
 #[test]
+fn an_engine_s_errors_count_unless_it_was_told_to_stop() {
+    let death = "Worker proc VllmWorker-1 died unexpectedly\nEngineDeadError: see above";
+    assert_eq!(verdict(&format!("Shutting down FastAPI HTTP server.\n{death}")), "");
+    assert_eq!(verdict(death), "fault rank-exited [1]");
+    let kill = "Out of memory: Killed process 7 (python)\nAvg generation throughput: 3.1 tokens/s";
+    assert_eq!(verdict(kill), "");
+    assert_eq!(verdict(&format!("{kill}\n{death}")), "fault host-out-of-memory [1]");
+}
+
+#[test]
 fn sockets_between_nodes_warn_and_are_a_fault_where_rdma_was_asked_for() {
     let log = "ash:5:5 [0] NCCL INFO NET/IB : No device found.
         ash:5:5 [0] NCCL INFO Using network Socket
