@@ -4,8 +4,11 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use serde_json::json;
 
 use super::*;
+use crate::ras::Report;
+use crate::ras::tests::{document, rank};
 
 const LOG: &str =
     "débuts\n\n[rank1]: torch.OutOfMemoryError: CUDA \x1b[31mout of\x1b[0m memory. ✗\n";
@@ -100,4 +103,24 @@ fn no_mixture_of_phrases_and_rubbish_panics() {
     };
     let logs = (0..200).map(|_| (0..150).map(|_| piece()).collect::<String>());
     assert!(logs.filter(|log| !found(log.as_bytes()).0.is_empty()).count() > 100);
+}
+
+#[test]
+fn a_damaged_log_or_ras_report_is_survived() {
+    let log = "ash:7:7 [0] NCCL INFO comm 0x1 rank 1 nranks 4 cudaDev 0 busId 3b000 - Init COMPLETE
+        [Rank 2] collective operation timeout: WorkNCCL(SeqNum=5, OpType=ALLREDUCE, NumelIn=1)
+        NVRM: Xid (PCI:0000:3b:00): 79, pid=7
+        #0-0 (1f) MISMATCH
+        3 ranks have launched up to operation 9
+        Rank 1 has launched up to operation 8 -- GPU 0 managed by process 7 on node 10.0.0.2";
+    let report = document(json!([{"ranks": [rank(0, 0, 9, json!({})), rank(1, 1, 8, json!({}))]}]));
+    ringkeeper_mangle::survives(
+        &[log.into(), gzip(log.as_bytes()), report.into()],
+        300,
+        4 << 20,
+        |bytes| {
+            found(bytes);
+            Report::parse(&String::from_utf8_lossy(bytes));
+        },
+    );
 }
