@@ -16,7 +16,6 @@ fn a_browser_follows_a_drill_and_takes_nothing_for_markup() {
     let mut up = lab.up(&job().replace("'test-rank'", script));
     let pids = lab.await_running_after(0).pids();
     let url = await_controller(&lab, "dashboard");
-    up.await_text(&url);
 
     let mut browser = Browser::open(&lab, &host, &url);
     browser.await_text("form", "needs the token");

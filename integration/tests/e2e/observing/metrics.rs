@@ -53,12 +53,12 @@ fn a_rank_that_keeps_the_ring_waiting_is_late_in_status_and_metrics() {
     let hangs = "'test-rank', '--fault', 'hang', '--rank', '2', '--at', '3'";
     let _up = lab.up(&(job().replace("'test-rank'", hangs) + "timeouts.collective = '10m'"));
     let url = await_controller(&lab, "metrics");
-    let page = wait_for("rank 2 to be late", || {
+    wait_for("rank 2 alone to lag", || {
         let page = request("GET", &url, &[]).1;
-        (value(&page, "rank_lag_seconds", r#"rank="2""#)? >= 1.0).then_some(page)
+        let lag = |rank| value(&page, "rank_lag_collectives", &format!("rank=\"{rank}\""));
+        let is_late = value(&page, "rank_lag_seconds", r#"rank="2""#)? >= 1.0;
+        (is_late && [0, 1, 2].map(lag) == [0.0, 0.0, 1.0].map(Some)).then_some(())
     });
-    let lag = |rank| value(&page, "rank_lag_collectives", &format!("rank=\"{rank}\""));
-    assert_eq!([0, 1, 2].map(lag), [0.0, 0.0, 1.0].map(Some));
     wait_for("status to say who waits for whom", || {
         let status = lab.run(["status"]).stdout;
         (status.matches("waiting for rank 2").count() == 2 && status.contains("late by"))

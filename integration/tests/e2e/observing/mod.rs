@@ -3,6 +3,7 @@
 mod alerts;
 mod browser;
 mod dashboard;
+mod machines;
 mod metrics;
 mod terminal;
 

@@ -29,7 +29,7 @@ use crate::Config;
 /// The blame for a death may change for half a second, and an alert should name the final one.
 const SETTLE: Duration = Duration::from_millis(600);
 const LISTEN_AGAIN_AFTER: Duration = Duration::from_secs(2);
-const LOOK_WITHIN: Duration = Duration::from_millis(250);
+const LOOK_WITHIN: Duration = Duration::from_secs(1);
 
 pub(crate) enum News {
     /// We lead, and these jobs are under way.

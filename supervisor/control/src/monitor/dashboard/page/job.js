@@ -3,12 +3,16 @@
 import { $, count, h, hasEnded, pill, show, span } from "./dom.js";
 import { currentPace } from "./pace.js";
 
-export function showJob(job, faults, { times, now_ms }) {
+/** The controller sends no more than this. */
+const FAULTS_KEPT = 200;
+
+export function showJob(job, faults, { times, now_ms, incidents }) {
+  const isCut = incidents.filter((it) => it.kind !== "jitter").length >= FAULTS_KEPT;
   const own = faults.filter((it) => it.run === job.run);
   const held = job.held_for_ms != null && `held: no verdicts for another ${span(job.held_for_ms)}`;
   show($("headline"),
     h("h1", {}, h("span", { class: "name" }, job.name), pill(job.state)),
-    h("p", {}, job.reason && `${capital(job.reason)}. `, story(own, now_ms)),
+    h("p", {}, job.reason && `${capital(job.reason)}. `, story(own, now_ms, isCut)),
     h("p", { class: "quiet" }, `run ${job.run} · epoch ${job.epoch}`, job.url && ` · serves ${job.url}/v1`),
     [held, ...job.warnings].filter(Boolean).map((text) => h("p", { class: "note warn" }, capital(text))));
 
@@ -41,12 +45,12 @@ export function blamed({ culprits }) {
   return names.length > 2 ? `${names[0]} and ${names.length - 1} more` : names.join(" and ");
 }
 
-function story(faults, now) {
-  if (!faults.length) return "No faults in this run.";
+function story(faults, now, isCut) {
+  if (!faults.length) return isCut ? "No recent faults." : "No faults in this run.";
   const open = faults.filter((it) => !it.recovered_at).length;
   const outcome = open ? `${open} not recovered` : faults.length > 1 ? "all recovered" : "recovered";
   const [last] = faults;
   const ago = span(Math.max(1000, now - Date.parse(last.detected_at)));
   const what = [last.kind, blamed(last)].filter(Boolean).join(", ");
-  return `${count(faults.length, "fault")}, ${outcome}. The last was ${ago} ago: ${what}.`;
+  return `${count(faults.length, isCut ? "recent fault" : "fault")}, ${outcome}. The last was ${ago} ago: ${what}.`;
 }
