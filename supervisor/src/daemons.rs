@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use ringkeeper_host::process::Identity;
 use ringkeeper_host::{Home, Lock};
-use ringkeeper_proto::local;
+use ringkeeper_proto::{env, local};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -77,7 +77,11 @@ pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
             daemon_log::start(&home, Stamps::ByKeeper);
             let mut terminations = signal(SignalKind::terminate())?;
             let controller = local::channel(&home.controller_socket());
-            let config = ringkeeper_gateway::Config { run, listen, controller, journal };
+            let job = std::env::var(env::SERVE).unwrap_or_default();
+            let job = serde_json::from_str(&job).map_err(|error| {
+                Failure::failed(format_args!("cannot read {}: {error}", env::SERVE))
+            })?;
+            let config = ringkeeper_gateway::Config { run, listen, controller, journal, job };
             Ok(ringkeeper_gateway::run(
                 config,
                 async move { terminations.recv().await.unwrap_or(()) },

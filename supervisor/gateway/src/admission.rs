@@ -8,8 +8,8 @@ use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use crate::api::ApiError;
 use crate::limits::Limits;
-use crate::openai::ApiError;
 
 pub struct Admission {
     limits: Limits,
@@ -42,8 +42,7 @@ impl Admission {
                 let chunk = chunk.map_err(|error| {
                     ApiError::invalid(format!("The body was cut off: {error}."))
                 })?;
-                self.fits((whole.len() + chunk.len()) as u64)?;
-                ticket.bytes.merge(take(&self.bytes, chunk.len())?);
+                self.charge(ticket, chunk.len())?;
                 whole.extend_from_slice(&chunk);
             }
             Ok(whole)
@@ -52,6 +51,13 @@ impl Admission {
             let message = format!("The body did not arrive within {:?}.", self.limits.upload);
             Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "upload_timeout", message))
         })
+    }
+
+    /// Counts more bytes as part of a request.
+    pub fn charge(&self, ticket: &mut Ticket, bytes: usize) -> Result<(), ApiError> {
+        self.fits((ticket.bytes.num_permits() + bytes) as u64)?;
+        ticket.bytes.merge(take(&self.bytes, bytes)?);
+        Ok(())
     }
 
     fn fits(&self, bytes: u64) -> Result<(), ApiError> {

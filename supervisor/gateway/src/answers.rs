@@ -1,32 +1,40 @@
 //! Finds a request its answer: one that is being generated, one in the journal, or a new one.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::http::StatusCode;
 use tokio::sync::watch;
 
+use crate::api::{ApiError, Ask, unix_seconds};
+use crate::draft::Draft;
 use crate::journal::Name;
-use crate::openai::{ApiError, Ask, unix_seconds};
-use crate::transcript::{Head, Transcript};
+use crate::transcript::{Head, Transcript, VERSION};
 use crate::{Gateway, generation};
 
 /// A generation writes it, and its clients watch it.
 pub struct Answer {
     pub transcript: Transcript,
+    /// Whether an engine has accepted the request.
+    pub is_taken: bool,
     /// Why the transcript will not be finished.
     pub failure: Option<ApiError>,
 }
 
 impl Answer {
-    /// Whether an engine has taken the request.
-    pub fn is_taken(&self) -> bool {
-        !self.transcript.head.model.is_empty()
-    }
-
     pub fn has_ended(&self) -> bool {
-        self.failure.is_some() || self.transcript.finish().is_some()
+        self.failure.is_some() || self.transcript.is_finished()
     }
+}
+
+/// Which answer a request means.
+pub enum Claim<'a> {
+    New,
+    /// The one with this idempotency key, be it old or new.
+    Key(Name),
+    /// The one with this id, of which the client has read a part.
+    Id(&'a str),
 }
 
 /// The answers that are being generated.
@@ -34,6 +42,10 @@ impl Answer {
 pub struct Answers(Mutex<HashMap<Name, watch::Sender<Answer>>>);
 
 impl Answers {
+    pub fn count(&self) -> usize {
+        self.open().len()
+    }
+
     fn open(&self) -> MutexGuard<'_, HashMap<Name, watch::Sender<Answer>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -42,24 +54,33 @@ impl Answers {
 /// The answer is generated for as long as anyone holds a receiver of it.
 pub fn watch(
     gateway: &Arc<Gateway>,
-    ask: Ask,
-    key: Option<&[u8]>,
+    mut ask: Ask,
+    claim: Claim,
 ) -> Result<watch::Receiver<Answer>, ApiError> {
-    let head = new_head(&ask)?;
-    let name = key.map_or_else(|| Name::of_id(&head.id), Name::of_key);
+    let (name, id) = match claim {
+        Claim::New => (Name::of_number(random()?, random()?), None),
+        Claim::Key(name) => (name, None),
+        Claim::Id(id) => (Name::within_id(id).ok_or_else(|| forgotten(id))?, Some(id)),
+    };
+    let fingerprint = ask.fingerprint();
+    let require_same = |earlier: &Head| match id {
+        Some(id) if earlier.id != id => Err(forgotten(id)),
+        _ if earlier.fingerprint != fingerprint => Err(different_request()),
+        _ => Ok(()),
+    };
     let mut open = gateway.answers.open();
     if let Some(answer) = open.get(&name) {
-        require_same_request(&answer.borrow().transcript.head, &head)?;
+        require_same(&answer.borrow().transcript.head)?;
         return Ok(answer.subscribe());
     }
 
-    let recalled = gateway.journal.recall(&name, Transcript::read);
-    let transcript =
-        match recalled.map_err(|error| ApiError::internal("read the journal", error))? {
-            Some(earlier) => require_same_request(&earlier.head, &head).map(|()| earlier)?,
-            None => Transcript::new(head),
-        };
-    let (answer, watcher) = watch::channel(Answer { transcript, failure: None });
+    let transcript = match (recall(gateway, &name)?, id) {
+        (Some(earlier), _) => require_same(&earlier.head).map(|()| earlier)?,
+        (None, Some(id)) => return Err(forgotten(id)),
+        (None, None) => Transcript::new(new_head(&mut ask, &name, fingerprint)?),
+    };
+    let is_taken = transcript.has_begun();
+    let (answer, watcher) = watch::channel(Answer { transcript, is_taken, failure: None });
     if !watcher.borrow().has_ended() {
         gateway.journal.hold(&name);
         open.insert(name.clone(), answer.clone());
@@ -68,34 +89,64 @@ pub fn watch(
     Ok(watcher)
 }
 
-async fn generate(gateway: Arc<Gateway>, name: Name, ask: Ask, answer: watch::Sender<Answer>) {
-    let generation = generation::run(&gateway, &name, ask.generation, &answer);
-    tokio::select! {
-        () = answer.closed() => {}
-        outcome = gateway.unless_closing(generation) => {
-            answer.send_modify(|answer| answer.failure = outcome.err());
+/// The finished answer with this id.
+pub fn finished(gateway: &Gateway, id: &str) -> Result<Transcript, ApiError> {
+    let name = Name::within_id(id).ok_or_else(|| forgotten(id))?;
+    let earlier = recall(gateway, &name)?;
+    earlier.filter(|it| it.head.id == id && it.is_finished()).ok_or_else(|| forgotten(id))
+}
+
+fn recall(gateway: &Gateway, name: &Name) -> Result<Option<Transcript>, ApiError> {
+    let unreadable = |cause: &dyn Display| ApiError::internal("read the journal", cause);
+    let recalled = gateway.journal.recall(name, |entry| match Transcript::is_newer(entry) {
+        true => {
+            Some((Err(unreadable(&"a newer release wrote this entry; use a new key")), entry.len()))
         }
-    }
+        false => Transcript::read(entry).map(|(transcript, sound)| (Ok(transcript), sound)),
+    });
+    recalled.map_err(|error| unreadable(&error))?.transpose()
+}
+
+async fn generate(gateway: Arc<Gateway>, name: Name, ask: Ask, answer: watch::Sender<Answer>) {
+    let draft = Draft::new(&gateway, &name, &answer);
+    let failure = tokio::select! {
+        // Seen only by a client that joined in this very moment.
+        () = answer.closed() => Some(ApiError::abandoned()),
+        outcome = gateway.unless_closing(generation::run(&gateway, &ask, &draft)) => outcome.err(),
+    };
+    answer.send_modify(|answer| answer.failure = failure);
     gateway.journal.close(&name);
     gateway.answers.open().remove(&name);
 }
 
-fn new_head(ask: &Ask) -> Result<Head, ApiError> {
-    let random =
-        || getrandom::u64().map_err(|error| ApiError::internal("draw a random number", error));
+fn new_head(ask: &mut Ask, name: &Name, fingerprint: String) -> Result<Head, ApiError> {
     Ok(Head {
-        id: format!("{}-{:016x}{:016x}", ask.dialect.id_prefix(), random()?, random()?),
+        version: VERSION,
+        // The number tells it from an earlier answer with the same key.
+        id: name.id(ask.api.id_prefix(), random()? as u32),
         created: unix_seconds(),
-        fingerprint: ask.fingerprint(),
+        fingerprint,
         seed: ask.seed.map_or_else(random, Ok)?,
-        model: String::new(),
+        model: ask.model.clone(),
+        choices: ask.choices,
+        conversation: ask.conversation.take(),
     })
 }
 
-fn require_same_request(earlier: &Head, now: &Head) -> Result<(), ApiError> {
-    if earlier.fingerprint == now.fingerprint {
-        return Ok(());
-    }
-    let message = "This Idempotency-Key was used for a different request. Use a new key for each.";
-    Err(ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused", message))
+fn random() -> Result<u64, ApiError> {
+    getrandom::u64().map_err(|error| ApiError::internal("draw a random number", error))
+}
+
+fn forgotten(id: &str) -> ApiError {
+    let message = format!(
+        "The journal has no answer {id:.100}: it has expired, or was never stored here. \
+         Send the whole request anew."
+    );
+    ApiError::new(StatusCode::NOT_FOUND, "answer_not_found", message)
+}
+
+fn different_request() -> ApiError {
+    let message = "This Idempotency-Key or Last-Event-ID belongs to a different request. \
+                   Repeat that request exactly, or use a new key.";
+    ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused", message)
 }

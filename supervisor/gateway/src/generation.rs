@@ -1,149 +1,150 @@
 //! Carries one request to its end, across as many engines as that takes.
 //!
-//! Each attempt tells the engine all the tokens received so far, so starting and resuming are the
+//! Each attempt tells the engine what the transcript has so far, so starting and resuming are the
 //! same thing. An attempt ends when its epoch does, not when its connection breaks: a frozen engine
 //! never breaks one.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use ringkeeper_proto::engine::Generation;
-use tokio::sync::{Notify, watch};
+use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
-use tonic::{Code, Status};
 
 use crate::Gateway;
-use crate::answers::Answer;
-use crate::journal::Name;
-use crate::limits::Limits;
-use crate::openai::ApiError;
-use crate::transcript::{Finish, Piece};
-use crate::upstream::Engine;
+use crate::api::{ApiError, Ask};
+use crate::draft::Draft;
+use crate::engine::{Engine, Setback};
+use crate::quarantine::Suspect;
 
 /// How often in a row an engine that is up may fail a request before the client is told.
 const FAILURES: u32 = 8;
+/// How many engines in a row may end on a request, with no new token, before it is tried alone.
+/// One is no sign: any fault does that to all who are queued.
+const STRIKES: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-pub async fn run(
-    gateway: &Gateway,
-    name: &Name,
-    request: Generation,
-    answer: &watch::Sender<Answer>,
-) -> Result<(), ApiError> {
-    let generator = Generator { gateway, name, request, answer, progress: Notify::new() };
-    tokio::select! {
-        outcome = generator.follow_epochs() => outcome,
-        failure = generator.lose_patience() => Err(failure),
-    }
+pub async fn run(gateway: &Gateway, ask: &Ask, draft: &Draft<'_>) -> Result<(), ApiError> {
+    Generator { gateway, ask, draft }.follow_epochs().await
 }
 
 struct Generator<'a> {
     gateway: &'a Gateway,
-    name: &'a Name,
-    request: Generation,
-    answer: &'a watch::Sender<Answer>,
-    /// Rung when an engine takes the request, and at each token.
-    progress: Notify,
+    ask: &'a Ask,
+    draft: &'a Draft<'a>,
 }
 
 impl Generator<'_> {
     async fn follow_epochs(&self) -> Result<(), ApiError> {
-        let upstream = &self.gateway.upstream;
-        loop {
-            let engine = upstream.engine().await;
-            tokio::select! {
-                // In this order, a piece that waits behind a new route is dropped.
-                biased;
-                () = upstream.withdrawn(&engine) => {}
-                outcome = self.persist_with(&engine) => return outcome,
+        let quarantine = &self.gateway.quarantine;
+        let mut strikes = 0;
+        while !self.draft.answer().transcript.is_finished() {
+            if strikes == STRIKES {
+                self.try_alone(quarantine.admit()).await?;
+                strikes = 0;
+                continue;
             }
+            let engine = self.await_engine().await?;
+            let Some(()) = self.during(&engine, quarantine.emptied()).await else { continue };
+            let advances = self.draft.advances();
+            self.during(&engine, self.finish_with(&engine)).await.transpose()?;
+            strikes = if advances.has_changed().unwrap_or(true) { 0 } else { strikes + 1 };
+        }
+        Ok(())
+    }
+
+    /// Has the engine to itself until it gets further than before, or the engine ends again.
+    async fn try_alone(&self, suspect: Suspect<'_>) -> Result<(), ApiError> {
+        // Also before the turn, or the holds of all suspects would add up.
+        self.await_engine().await?;
+        let _turn = suspect.turn().await;
+        let (engine, mut advances) = (self.await_engine().await?, self.draft.advances());
+        let trial = async {
+            tokio::select! {
+                outcome = self.finish_with(&engine) => outcome,
+                _ = advances.changed() => Ok(()),
+            }
+        };
+        self.during(&engine, trial).await.unwrap_or_else(|| {
+            let id = &self.draft.answer().transcript.head.id;
+            tracing::warn!("refused {id}: the engine of epoch {} ended on it alone", engine.epoch);
+            let message = format!(
+                "This request crashes or hangs the engine: that happened {} times in a row, the \
+                 last with no other request running. Change it before you send it again.",
+                STRIKES + 1
+            );
+            Err(ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, "request_crashes_engine", message))
+        })
+    }
+
+    async fn await_engine(&self) -> Result<Arc<Engine>, ApiError> {
+        let limits = &self.gateway.limits;
+        self.gateway
+            .engine_within(if self.ask.stream { limits.hold } else { limits.mute_hold() })
+            .await
+    }
+
+    /// `None` if the engine's epoch ends first.
+    async fn during<T>(&self, engine: &Arc<Engine>, work: impl Future<Output = T>) -> Option<T> {
+        self.gateway.upstream.during(engine, work).await
+    }
+
+    async fn finish_with(&self, engine: &Engine) -> Result<(), ApiError> {
+        self.require_same_model(engine)?;
+        let _work = engine.activity.generating();
+        let is_open = |&index: &usize| self.draft.choice(index).finish.is_none();
+        let choices = (0..self.ask.choices).filter(is_open).map(|it| self.persist(engine, it));
+        tokio::select! {
+            outcome = try_join_all(choices) => outcome.map(drop),
+            failure = self.lose_patience() => Err(failure),
         }
     }
 
-    async fn persist_with(&self, engine: &Engine) -> Result<(), ApiError> {
-        self.require_same_model(engine)?;
+    async fn persist(&self, engine: &Engine, choice: usize) -> Result<(), ApiError> {
         let (mut failures, mut pause) = (0, FIRST_PAUSE);
         loop {
-            let before = self.generated();
-            let Err(status) = self.attempt(engine).await else { return Ok(()) };
-            if self.generated() > before {
+            let resumed_at = self.draft.choice(choice).tokens;
+            let (is_resumed, advances) = (self.draft.answer().is_taken, self.draft.advances());
+            let setback = match engine.attempt(self.ask, self.draft, choice).await {
+                Err(setback) => setback,
+                Ok(()) if is_resumed => break self.log_resumption(engine, choice, resumed_at),
+                Ok(()) => break,
+            };
+            if advances.has_changed().unwrap_or(true) {
                 (failures, pause) = (0, FIRST_PAUSE);
             }
-            match status.code() {
-                Code::InvalidArgument => return Err(ApiError::invalid(status.message())),
-                Code::OutOfRange => {
-                    return Err(ApiError::new(
-                        StatusCode::BAD_REQUEST,
-                        "context_length_exceeded",
-                        status.message(),
-                    ));
+            match setback {
+                Setback::Refused(refusal) => return Err(refusal),
+                Setback::Unavailable(_) => {}
+                Setback::Failed(_) if failures + 1 < FAILURES => failures += 1,
+                // A dying engine fails everything, and that is no fault of the request.
+                Setback::Failed(_) if !engine.works().await => failures = 0,
+                Setback::Failed(cause) => {
+                    let message = format!("The engine keeps failing this request: {cause}");
+                    return Err(ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", message));
                 }
-                Code::Unavailable => {}
-                _ => failures += 1,
-            }
-            if failures == FAILURES {
-                let message =
-                    format!("The engine keeps failing this request: {}", status.message());
-                return Err(ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", message));
             }
             sleep(pause).await;
             pause = LONGEST_PAUSE.min(2 * pause);
         }
+        Ok(())
     }
 
-    async fn attempt(&self, engine: &Engine) -> Result<(), Status> {
-        let (request, resumed_at) = {
-            let answer = self.answer.borrow();
-            let (seed, generated) =
-                (answer.transcript.head.seed, answer.transcript.tokens().to_vec());
-            let resumed_at = answer.is_taken().then_some(generated.len());
-            (
-                Generation { epoch: engine.epoch, seed, generated, ..self.request.clone() },
-                resumed_at,
-            )
-        };
-        let mut pieces = engine.client.clone().generate(request).await?.into_inner();
-        self.answer
-            .send_modify(|answer| answer.transcript.head.model.clone_from(&engine.model.name));
-        self.progress.notify_one();
-
-        while let Some(piece) = pieces.message().await? {
-            if self.generated() > engine.model.context_tokens as usize {
-                return Err(Status::internal("it has generated more than its context holds"));
-            }
-            let piece = Piece::from(piece);
-            let finish = piece.finish;
-            self.record(piece);
-            self.gateway.upstream.saw_token(engine.epoch);
-            if let Some(finish) = finish {
-                if let Some(cut) = resumed_at {
-                    self.log_resumption(engine.epoch, cut, finish);
-                }
-                return Ok(());
-            }
-        }
-        Err(Status::internal("it ended the stream before the answer"))
-    }
-
-    fn record(&self, piece: Piece) {
-        self.gateway.journal.append(self.name, &self.answer.borrow().transcript.lines_for(&piece));
-        self.answer.send_modify(|answer| answer.transcript.push(piece));
-        self.progress.notify_one();
-    }
-
-    fn log_resumption(&self, epoch: u64, cut: usize, finish: Finish) {
+    fn log_resumption(&self, engine: &Engine, choice: usize, cut: u32) {
+        let choice = self.draft.choice(choice);
+        let cached = choice.finish.map_or(0, |finish| finish.cached_tokens);
         let again =
-            (finish.prompt_tokens as usize + cut).saturating_sub(finish.cached_tokens as usize);
-        let id = &self.answer.borrow().transcript.head.id;
+            choice.prompt_tokens.unwrap_or_default().saturating_add(cut).saturating_sub(cached);
+        let (id, epoch) = (&self.draft.answer().transcript.head.id, engine.epoch);
         tracing::info!("resumed {id} in epoch {epoch}: {again} tokens were computed again");
     }
 
     /// One model's tokens mean nothing to another.
     fn require_same_model(&self, engine: &Engine) -> Result<(), ApiError> {
-        let transcript = &self.answer.borrow().transcript;
+        let transcript = &self.draft.answer().transcript;
         let begun_by = &transcript.head.model;
-        if transcript.tokens().is_empty() || *begun_by == engine.model.name {
+        if !transcript.has_begun() || begun_by == engine.models.name_for(&self.ask.model) {
             return Ok(());
         }
         let message = format!(
@@ -152,20 +153,9 @@ impl Generator<'_> {
         Err(ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, "model_changed", message))
     }
 
-    /// Ends once the request has been held too long, or its engine has been silent too long.
     async fn lose_patience(&self) -> ApiError {
-        let Limits { hold, silence, .. } = self.gateway.limits;
-        if timeout(hold, self.progress.notified()).await.is_err() {
-            return ApiError::no_engine(hold);
-        }
-        while timeout(silence, self.progress.notified()).await.is_ok() {}
-        ApiError::unavailable(
-            "engine_silent",
-            format!("The engine has given no token for {silence:?}."),
-        )
-    }
-
-    fn generated(&self) -> usize {
-        self.answer.borrow().transcript.tokens().len()
+        let (silence, mut advances) = (self.gateway.limits.silence, self.draft.advances());
+        while timeout(silence, advances.changed()).await.is_ok() {}
+        ApiError::silent(silence)
     }
 }

@@ -12,10 +12,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use crate::keys::Caller;
 use crate::limits::Retention;
 
 const EXTENSION: &str = ".jsonl";
-const KEYED: &str = "key-";
+const NAME_DIGITS: usize = 32;
+const SERIAL_DIGITS: usize = 8;
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
 /// Names an entry, and is safe as a file's name whatever the client sent.
@@ -23,12 +25,24 @@ const WARN_EVERY: Duration = Duration::from_mins(1);
 pub struct Name(String);
 
 impl Name {
-    pub fn of_key(idempotency_key: &[u8]) -> Self {
-        Self(format!("{KEYED}{:.32}{EXTENSION}", blake3::hash(idempotency_key).to_hex()))
+    pub fn of_key(caller: Caller, idempotency_key: &[u8]) -> Self {
+        let hash = blake3::keyed_hash(caller.0.as_bytes(), idempotency_key);
+        Self(hash.to_hex()[..NAME_DIGITS].into())
     }
 
-    pub fn of_id(id: &str) -> Self {
-        Self(format!("{id}{EXTENSION}"))
+    pub fn of_number(high: u64, low: u64) -> Self {
+        Self(format!("{high:016x}{low:016x}"))
+    }
+
+    /// An answer's id, from which its entry can be found again.
+    pub fn id(&self, prefix: &str, serial: u32) -> String {
+        format!("{prefix}{}{serial:0SERIAL_DIGITS$x}", self.0)
+    }
+
+    pub fn within_id(id: &str) -> Option<Self> {
+        let name =
+            id.get(id.len().checked_sub(NAME_DIGITS + SERIAL_DIGITS)?..)?.get(..NAME_DIGITS)?;
+        name.bytes().all(|byte| byte.is_ascii_hexdigit()).then(|| Self(name.into()))
     }
 }
 
@@ -148,11 +162,10 @@ impl Journal {
         }
         let mut bytes: u64 = index.entries.values().map(Entry::bytes).sum();
         while index.entries.len() > self.retention.entries || bytes > self.retention.bytes {
-            // Only an entry with a key can be asked for again, so those go last.
             let closed = index.entries.iter().filter(|(_, entry)| entry.closed_at.is_some());
-            let least_useful =
-                closed.min_by_key(|(name, entry)| (name.0.starts_with(KEYED), entry.closed_at));
-            let Some((name, entry)) = least_useful else { break };
+            let Some((name, entry)) = closed.min_by_key(|(_, entry)| entry.closed_at) else {
+                break;
+            };
             bytes -= entry.bytes();
             let name = name.clone();
             self.remove(index, &name);
@@ -177,7 +190,7 @@ impl Journal {
     }
 
     fn path(&self, name: &Name) -> PathBuf {
-        self.folder.join(&name.0)
+        self.folder.join(format!("{}{EXTENSION}", name.0))
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
@@ -190,7 +203,7 @@ fn take_stock(folder: &Path) -> io::Result<HashMap<Name, Entry>> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     fs::set_permissions(folder, Permissions::from_mode(0o700))?;
     let entry = |file: fs::DirEntry| {
-        let name = file.file_name().into_string().ok().filter(|name| name.ends_with(EXTENSION))?;
+        let name = file.file_name().to_str()?.strip_suffix(EXTENSION)?.to_owned();
         let facts = file.metadata().ok()?;
         let closed_at = Some(facts.modified().ok()?);
         Some((Name(name), Entry { written: facts.len(), unwritten: Vec::new(), closed_at }))

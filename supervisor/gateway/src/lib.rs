@@ -1,41 +1,61 @@
-//! The OpenAI-compatible address that outlives the engine behind it.
+//! The address that outlives the engine behind it, in OpenAI's and Anthropic's APIs.
 //!
 //! ```text
-//! client <- routes <- transcript <- generation <- engine <- upstream <- controller
-//!                                       `-> journal
+//! client -> routes -> Ask -> generation -> engine <- upstream <- controller
+//!                                            | pieces
+//! client <- listener <- Encoder <- transcript <- journal
 //! ```
-//! Each request has a generation: a task that asks whichever engine is current for the tokens that
-//! are still missing. Clients only read its transcript, so none can slow an engine or see it change.
-//! Invariant: a token is in the journal before it is in the transcript.
+//! Each request has a generation: a task that asks whichever engine is current for what is still
+//! missing. Clients only read its transcript, so none can slow an engine or see it change.
+//! Invariants: a piece is in the journal before it is in the transcript, and an engine's output
+//! becomes a piece only where generation could be continued.
 
 mod admission;
 mod answers;
+mod api;
 mod connections;
+mod draft;
+mod engine;
 mod generation;
 mod journal;
+mod keys;
 mod limits;
-mod openai;
+mod listener;
+mod passthrough;
+mod quarantine;
 mod routes;
 #[cfg(test)]
 mod tests;
 mod transcript;
 mod upstream;
 
+use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
+use ringkeeper_core::spec::{self, Serve};
+use ringkeeper_proto::gateway::Traffic;
+use serde::Deserialize;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 
 use crate::admission::Admission;
 use crate::answers::Answers;
+use crate::api::ApiError;
+use crate::engine::{Engine, Setup};
 use crate::journal::Journal;
+use crate::keys::Keys;
 use crate::limits::Limits;
-use crate::openai::ApiError;
+use crate::quarantine::Quarantine;
 use crate::upstream::Upstream;
+
+const REPORT_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Config {
     /// The run whose gateway this is.
@@ -45,6 +65,21 @@ pub struct Config {
     pub controller: Channel,
     /// A folder for the journal alone. It is created if need be.
     pub journal: PathBuf,
+    pub job: Job,
+}
+
+/// What the gateway is told of its job.
+#[derive(Deserialize)]
+pub struct Job {
+    pub serve: Serve,
+    pub timeouts: Patience,
+}
+
+/// The part of the job's `[timeouts]` that concerns an engine.
+#[derive(Deserialize)]
+pub struct Patience {
+    pub collective: Duration,
+    pub busy: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,11 +90,16 @@ pub enum Error {
          Free that address, or choose another with `[serve] listen` in the job file."
     )]
     Listen { address: SocketAddr, cause: io::Error },
+    #[error(
+        "cannot read the API keys from {place}: {cause}\n\
+         Put at least one key there, or name another place under [serve] in the job file."
+    )]
+    Keys { place: String, cause: String },
 }
 
 /// Serves until `shutdown`, and then gives every open request an error.
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-    run_within(Limits::DEFAULT, config, shutdown).await
+    run_within(Limits { hold: config.job.serve.hold, ..Limits::DEFAULT }, config, shutdown).await
 }
 
 async fn run_within(
@@ -67,21 +107,29 @@ async fn run_within(
     config: Config,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
+    let Job { serve, timeouts } = config.job;
+    let keys = Keys::load(serve.api_keys.as_ref())?;
     let cannot_listen = |cause| Error::Listen { address: config.listen, cause };
     let listener = TcpListener::bind(config.listen).await.map_err(cannot_listen)?;
     let url = url(listener.local_addr().map_err(cannot_listen)?);
+    let (hang, busy) = (timeouts.collective, timeouts.busy);
+    let setup = Setup { run: config.run, kind: serve.engine, hang, busy };
     let gateway = Arc::new(Gateway {
         admission: Admission::new(limits),
         answers: Answers::default(),
         journal: Journal::open(config.journal, limits.journal),
-        upstream: Upstream::new(config.run, url),
+        upstream: Upstream::new(setup, url),
+        engine: serve.engine,
+        keys,
+        tokens: AtomicU64::new(0),
+        quarantine: Quarantine::default(),
         closing: watch::Sender::new(false),
-        started: openai::unix_seconds(),
         limits,
     });
     tokio::select! {
         () = connections::serve(listener, &gateway, shutdown) => Ok(()),
         never = gateway.upstream.follow(config.controller) => match never {},
+        never = gateway.report_traffic() => match never {},
         never = gateway.journal.expire() => match never {},
     }
 }
@@ -93,12 +141,30 @@ struct Gateway {
     answers: Answers,
     journal: Journal,
     upstream: Upstream,
+    engine: spec::Engine,
+    keys: Keys,
+    /// How many have been generated since the start.
+    tokens: AtomicU64,
+    quarantine: Quarantine,
     closing: watch::Sender<bool>,
-    /// In Unix seconds.
-    started: u64,
 }
 
 impl Gateway {
+    async fn report_traffic(&self) -> Infallible {
+        loop {
+            let open = self.answers.count() as u64;
+            // The engine's count has probes and other routes too.
+            let active = open.min(self.upstream.open_requests() as u64);
+            let tokens = self.tokens.load(Ordering::Relaxed);
+            self.upstream.report_traffic(Traffic { active, queued: open - active, tokens });
+            sleep(REPORT_EVERY).await;
+        }
+    }
+
+    async fn engine_within(&self, hold: Duration) -> Result<Arc<Engine>, ApiError> {
+        timeout(hold, self.upstream.engine()).await.map_err(|_| ApiError::no_engine(hold))
+    }
+
     async fn closed(&self) {
         let _ = self.closing.subscribe().wait_for(|&closing| closing).await;
     }

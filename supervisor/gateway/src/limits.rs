@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 const MIB: usize = 1024 * 1024;
+/// Of one request. Each is a request to the engine.
+pub const MOST_CHOICES: usize = 128;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -13,9 +15,11 @@ pub struct Limits {
     pub all_bodies_bytes: usize,
     /// For a request's head to arrive, and again for its body.
     pub upload: Duration,
-    /// For an engine to take a new request. OpenAI's clients give up after ten minutes.
+    /// For there to be an engine. The job file sets it.
     pub hold: Duration,
-    /// Between two tokens. It has to cover a cold restart and a long prefill after it.
+    /// For a stream's status line, which has to go before any keep-alive.
+    pub status: Duration,
+    /// Between two tokens of one engine. It has to cover its queue and a long prefill.
     pub silence: Duration,
     pub keep_alive: Duration,
     pub journal: Retention,
@@ -35,7 +39,8 @@ impl Limits {
         body_bytes: 16 * MIB,
         all_bodies_bytes: 256 * MIB,
         upload: Duration::from_mins(1),
-        hold: Duration::from_mins(5),
+        hold: Duration::from_mins(30),
+        status: Duration::from_secs(20),
         silence: Duration::from_hours(1),
         keep_alive: Duration::from_secs(10),
         journal: Retention {
@@ -44,4 +49,10 @@ impl Limits {
             age: Duration::from_hours(1),
         },
     };
+
+    /// The hold where no keep-alive can be sent. The official clients give up after ten minutes,
+    /// but try again after a 503.
+    pub fn mute_hold(&self) -> Duration {
+        self.hold.min(Duration::from_mins(9))
+    }
 }

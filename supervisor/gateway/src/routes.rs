@@ -1,63 +1,93 @@
-//! The HTTP routes, and how an answer travels to its client.
+//! The HTTP routes.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::{Path, Request, State};
 use axum::http::{HeaderMap, Method, StatusCode};
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
-use futures_util::{StreamExt, stream};
+use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::Gateway;
-use crate::admission::Ticket;
-use crate::answers::{self, Answer};
-use crate::openai::{self, ApiError, Ask, Chunks, Dialect};
+use crate::answers::{self, Answer, Claim};
+use crate::api::{Api, ApiError, Ask, Object};
+use crate::engine::Models;
+use crate::journal::Name;
+use crate::keys::Caller;
+use crate::listener::{Bookmark, Listener};
+use crate::{Gateway, engine, passthrough};
 
 type Shared = State<Arc<Gateway>>;
 
 pub fn router(gateway: Arc<Gateway>) -> Router {
-    let complete_in = |dialect| post(move |gateway, request| complete(gateway, request, dialect));
-    Router::new()
-        .route("/v1/chat/completions", complete_in(Dialect::Chat))
-        .route("/v1/completions", complete_in(Dialect::Text))
+    let answer_in = |api: Api| {
+        post(async move |State(gateway): Shared, Extension(caller), request| {
+            let answered = answer(&gateway, api, caller, request).await;
+            answered.unwrap_or_else(|error| error.in_shape_of(api))
+        })
+    };
+    let routes =
+        Api::ALL.into_iter().fold(Router::new(), |it, api| it.route(api.path(), answer_in(api)));
+    routes
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .method_not_allowed_fallback(wrong_method)
-        .fallback(unknown_route)
+        .fallback(passthrough::forward)
+        .layer(middleware::from_fn_with_state(gateway.clone(), authenticate))
+        .route("/health", get(health))
         .with_state(gateway)
 }
 
-async fn complete(
-    State(gateway): Shared,
+async fn authenticate(State(gateway): Shared, mut request: Request, next: Next) -> Response {
+    match gateway.keys.admit(request.headers()) {
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+        Err(refusal) if request.uri().path().starts_with(Api::Messages.path()) => {
+            refusal.in_shape_of(Api::Messages)
+        }
+        Err(refusal) => refusal.into_response(),
+    }
+}
+
+async fn answer(
+    gateway: &Arc<Gateway>,
+    api: Api,
+    caller: Caller,
     request: Request,
-    dialect: Dialect,
 ) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let mut ticket = gateway.admission.ticket()?;
-    let ask = Ask::parse(
-        dialect,
-        &gateway.unless_closing(gateway.admission.read(body, &mut ticket)).await?,
-    )?;
-    let chunks = ask.stream.then(|| Chunks::new(dialect, ask.include_usage));
-    let mut answer = answers::watch(&gateway, ask, idempotency_key(&head.headers)?)?;
+    let body =
+        Object::parse(&gateway.unless_closing(gateway.admission.read(body, &mut ticket)).await?)?;
+    let (ask, mut encoder) = Ask::parse(api, body, |id| {
+        let earlier = answers::finished(gateway, id)?;
+        let bytes = earlier.head.conversation.as_ref().map_or(0, |it| it.get().len());
+        gateway.admission.charge(&mut ticket, bytes).map(|()| earlier)
+    })?;
+    engine::check(gateway.engine, &ask)?;
 
-    let Some(chunks) = chunks else {
+    let is_streamed = ask.stream;
+    let bookmark = Bookmark::among(&head.headers)?;
+    let mut answer = answers::watch(gateway, ask, claim(&head.headers, caller, bookmark)?)?;
+    if !is_streamed {
         wait_for(&mut answer, Answer::has_ended).await?;
-        return Ok(Json(openai::completion(dialect, &answer.borrow().transcript)).into_response());
-    };
+        return Ok(Json(encoder.whole(&answer.borrow().transcript)).into_response());
+    }
+
     // The status is sent late, so that a refusal can still be one. But keep-alives need it sent.
-    wait_for(&mut answer, Answer::is_taken).await?;
-    let first_token = wait_for(&mut answer, |answer| !answer.transcript.tokens().is_empty());
-    timeout(gateway.limits.keep_alive, first_token).await.unwrap_or(Ok(()))?;
-    let keep_alive = KeepAlive::new().interval(gateway.limits.keep_alive).text("keep-alive");
-    let events = stream::unfold(Listener { answer, chunks, _ticket: ticket }, Listener::next);
-    Ok(Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(keep_alive).into_response())
+    let limits = &gateway.limits;
+    let first_piece = async {
+        wait_for(&mut answer, |answer| answer.is_taken).await?;
+        let has_begun = wait_for(&mut answer, |answer| answer.transcript.has_begun());
+        timeout(limits.keep_alive, has_begun).await.unwrap_or(Ok(()))
+    };
+    timeout(limits.status, first_piece).await.unwrap_or(Ok(()))?;
+    Ok(Listener::new(answer, encoder, bookmark, limits.keep_alive, ticket).into_response())
 }
 
 /// Fails if the answer fails first.
@@ -69,57 +99,44 @@ async fn wait_for(
     seen.map_err(|_| ApiError::abandoned())?.failure.clone().map_or(Ok(()), Err)
 }
 
-/// A client that reads a stream, at its own pace.
-struct Listener {
-    answer: watch::Receiver<Answer>,
-    chunks: Chunks,
-    _ticket: Ticket,
-}
-
-impl Listener {
-    async fn next(mut self) -> Option<(Event, Self)> {
-        while !self.chunks.is_done() {
-            let data = self.chunks.next(&self.answer.borrow_and_update());
-            match data {
-                Some(data) => return Some((Event::default().data(data), self)),
-                None => self.answer.changed().await.ok()?,
-            }
-        }
-        None
-    }
-}
-
-fn idempotency_key(headers: &HeaderMap) -> Result<Option<&[u8]>, ApiError> {
-    match headers.get("idempotency-key") {
-        Some(key) if key.is_empty() => Err(ApiError::invalid(
+fn claim<'a>(
+    headers: &HeaderMap,
+    caller: Caller,
+    bookmark: Option<Bookmark<'a>>,
+) -> Result<Claim<'a>, ApiError> {
+    match (bookmark, headers.get("idempotency-key")) {
+        (Some(bookmark), _) => Ok(Claim::Id(bookmark.answer)),
+        (None, Some(key)) if key.is_empty() => Err(ApiError::invalid(
             "The Idempotency-Key is empty. Give one or leave the header out.",
         )),
-        key => Ok(key.map(|key| key.as_bytes())),
+        (None, Some(key)) => Ok(Claim::Key(Name::of_key(caller, key.as_bytes()))),
+        (None, None) => Ok(Claim::New),
     }
 }
 
-async fn models(gateway: Shared) -> Result<Json<Value>, ApiError> {
-    let Json(only) = model(gateway).await?;
-    Ok(Json(json!({"object": "list", "data": [only]})))
+async fn models(State(gateway): Shared) -> Result<Json<Value>, ApiError> {
+    Ok(Json(json!({"object": "list", "data": known_models(&gateway).await?.all()})))
 }
 
-/// There is one model, and it answers to any name.
-async fn model(State(gateway): Shared) -> Result<Json<Value>, ApiError> {
-    let (_ticket, hold) = (gateway.admission.ticket()?, gateway.limits.hold);
-    let name = async {
-        timeout(hold, gateway.upstream.model()).await.map_err(|_| ApiError::no_engine(hold))
-    };
-    Ok(Json(openai::model(&gateway.unless_closing(name).await?, gateway.started)))
+async fn model(State(gateway): Shared, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
+    Ok(Json(known_models(&gateway).await?.entry_for(&name).clone()))
+}
+
+async fn known_models(gateway: &Gateway) -> Result<Models, ApiError> {
+    let (_ticket, hold) = (gateway.admission.ticket()?, gateway.limits.mute_hold());
+    let models = timeout(hold, gateway.upstream.models());
+    gateway.unless_closing(async { models.await.map_err(|_| ApiError::no_engine(hold)) }).await
+}
+
+/// For load balancers, which have no key.
+async fn health(State(gateway): Shared) -> Result<Json<Value>, ApiError> {
+    let recovering =
+        || ApiError::unavailable("engine_unavailable", "The model is starting or recovering.");
+    gateway.upstream.has_engine().then(|| Json(json!({"status": "ok"}))).ok_or_else(recovering)
 }
 
 async fn wrong_method(method: Method) -> ApiError {
     let message =
         format!("This route does not take {method}. The Allow header lists what it takes.");
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
-}
-
-async fn unknown_route() -> ApiError {
-    let message = "No such route. There are /v1/chat/completions, /v1/completions and /v1/models; \
-                   a client's base URL must end in /v1.";
-    ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)
 }

@@ -1,138 +1,230 @@
-//! All that has been generated for one request, and its form in the journal: a line of JSON for the
-//! head, then one for each token.
+//! All that has been generated for one request, in a form that no API and no engine owns. In the
+//! journal it is a line of JSON for the head, then one for each piece.
 
-use ringkeeper_proto::engine::{self, finish};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
 
-const VERSION: u32 = 1;
+use crate::limits::MOST_CHOICES;
+
+pub const VERSION: u32 = 2;
 
 /// What a repeated request needs in order to get the same answer. The prompt is not among it,
 /// since the repetition brings that.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Head {
+    pub version: u32,
     pub id: String,
     /// In Unix seconds.
     pub created: u64,
     /// A hash of the prompt and the settings.
     pub fingerprint: String,
     pub seed: u64,
-    /// Empty until an engine has taken the request.
+    /// As the client named it, until an engine has taken the request.
     pub model: String,
+    pub choices: usize,
+    /// The messages so far, where a later request may build on them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub conversation: Option<Box<RawValue>>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct FirstLine {
-    version: u32,
-    #[serde(flatten)]
-    head: Head,
-}
-
-#[derive(Serialize, Deserialize)]
+/// What one choice gained. Generation can be continued after any piece.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Piece {
-    pub token: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub choice: usize,
+    /// How many the choice has had, with this piece.
+    pub tokens: u32,
+    /// Its id, from an engine that continues by ids.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<u32>,
+    /// Noted early, since a continuation's prompt is longer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_tokens: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reasoning: String,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub text: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub logprobs: Value,
+    /// Whole calls, and only with `finish`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub calls: Vec<Call>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finish: Option<Finish>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Finish {
     pub reason: Reason,
-    pub prompt_tokens: u32,
+    /// The stop string that ended it, if that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop: Option<String>,
     /// Of the prompt and then of the answer, as the last engine found them.
     pub cached_tokens: u32,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Reason {
     Stop,
     Length,
+    ToolCalls,
+    ContentFilter,
+}
+
+/// The sum of one choice's pieces.
+#[derive(Clone, Default)]
+pub struct Choice {
+    pub tokens: u32,
+    /// `tokens` as of the last piece whose text was more than white space.
+    pub solid_tokens: u32,
+    pub ids: Vec<u32>,
+    pub prompt_tokens: Option<u32>,
+    pub reasoning: String,
+    pub text: String,
+    pub calls: Vec<Call>,
+    pub finish: Option<Finish>,
+}
+
+pub struct Usage {
+    pub prompt: u64,
+    pub cached: u64,
+    pub completion: u64,
 }
 
 pub struct Transcript {
     pub head: Head,
-    tokens: Vec<u32>,
-    text: String,
-    /// Where each token's text ends.
-    ends: Vec<usize>,
-    finish: Option<Finish>,
+    /// The pieces as the journal has them, which is also the smallest way to keep them.
+    lines: Vec<u8>,
+    choices: Vec<Choice>,
 }
+
+/// A reader's place among the pieces.
+#[derive(Default)]
+pub struct Cursor(usize);
 
 impl Transcript {
     pub fn new(head: Head) -> Self {
-        Self { head, tokens: Vec::new(), text: String::new(), ends: Vec::new(), finish: None }
+        Self { choices: vec![Choice::default(); head.choices], lines: Vec::new(), head }
     }
 
     /// Reads a journal entry up to its first torn or damaged line, and says how many bytes were
-    /// sound. `None` if they hold no token, or are of another version.
+    /// sound. `None` if they hold no piece, or are of another version.
     pub fn read(entry: &[u8]) -> Option<(Self, usize)> {
         let mut lines =
             entry.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
         let first = lines.next()?;
-        let FirstLine { version: VERSION, head } = serde_json::from_slice(first).ok()? else {
-            return None;
-        };
-        let (mut transcript, mut sound) = (Self::new(head), first.len());
+        let head: Head = serde_json::from_slice(first).ok()?;
+        let is_ours = head.version == VERSION && (1..=MOST_CHOICES).contains(&head.choices);
+        let mut transcript = is_ours.then(|| Self::new(head))?;
         for line in lines {
-            let Ok(piece) = serde_json::from_slice(line) else { break };
-            transcript.push(piece);
-            sound += line.len();
+            match serde_json::from_slice::<Piece>(line) {
+                Ok(piece) if piece.choice < transcript.choices.len() => transcript.add(piece, line),
+                _ => break,
+            }
         }
-        (!transcript.tokens.is_empty()).then_some((transcript, sound))
+        let sound = first.len() + transcript.lines.len();
+        transcript.has_begun().then_some((transcript, sound))
     }
 
-    /// What the journal must gain before `piece` is pushed.
-    pub fn lines_for(&self, piece: &Piece) -> Vec<u8> {
-        let mut lines = Vec::new();
-        if self.tokens.is_empty() {
-            write_line(&mut lines, &FirstLine { version: VERSION, head: self.head.clone() });
+    /// Whether a later release wrote this entry, and may want it again.
+    pub fn is_newer(entry: &[u8]) -> bool {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
         }
-        write_line(&mut lines, piece);
-        lines
+        let first = entry.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        serde_json::from_slice(first).is_ok_and(|Versioned { version }| version > VERSION)
     }
 
-    pub fn push(&mut self, piece: Piece) {
-        self.tokens.push(piece.token);
-        self.text.push_str(&piece.text);
-        self.ends.push(self.text.len());
-        self.finish = piece.finish;
+    /// Adds a piece, once `journal` has been given what it must gain for that.
+    pub fn push(&mut self, piece: Piece, journal: impl FnOnce(&[u8])) {
+        let line = line_of(&piece);
+        match self.has_begun() {
+            true => journal(&line),
+            false => journal(&[line_of(&self.head).as_slice(), &line].concat()),
+        }
+        self.add(piece, &line);
     }
 
-    pub fn tokens(&self) -> &[u32] {
-        &self.tokens
+    fn add(&mut self, piece: Piece, line: &[u8]) {
+        self.lines.extend(line);
+        let choice = &mut self.choices[piece.choice];
+        choice.tokens = piece.tokens;
+        if !piece.text.trim().is_empty() {
+            choice.solid_tokens = piece.tokens;
+        }
+        choice.ids.extend(piece.token);
+        choice.prompt_tokens = choice.prompt_tokens.or(piece.prompt_tokens);
+        choice.reasoning.push_str(&piece.reasoning);
+        choice.text.push_str(&piece.text);
+        choice.calls.extend(piece.calls);
+        choice.finish = piece.finish;
     }
 
-    pub fn text(&self) -> &str {
-        &self.text
+    /// The piece at `cursor`, which moves past it.
+    pub fn next(&self, cursor: &mut Cursor) -> Option<Piece> {
+        let line = self.lines[cursor.0..].split_inclusive(|&byte| byte == b'\n').next()?;
+        cursor.0 += line.len();
+        serde_json::from_slice(line).ok()
     }
 
-    /// The text that token number `index` released, which may be empty.
-    pub fn text_of(&self, index: usize) -> Option<&str> {
-        let end = *self.ends.get(index)?;
-        Some(&self.text[index.checked_sub(1).map_or(0, |before| self.ends[before])..end])
+    pub fn pieces(&self) -> impl Iterator<Item = Piece> {
+        let mut cursor = Cursor::default();
+        std::iter::from_fn(move || self.next(&mut cursor))
     }
 
-    pub fn finish(&self) -> Option<Finish> {
-        self.finish
+    pub fn choices(&self) -> &[Choice] {
+        &self.choices
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !self.lines.is_empty()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.choices.iter().all(|choice| choice.finish.is_some())
+    }
+
+    /// A prompt counts once, however many choices it has.
+    pub fn usage(&self, choices_per_prompt: usize) -> Usage {
+        let prompts = || self.choices.iter().step_by(choices_per_prompt);
+        let prompt = |choice: &Choice| choice.prompt_tokens.unwrap_or_default();
+        let cached = |choice: &Choice| choice.finish.as_ref().map_or(0, |it| it.cached_tokens);
+        Usage {
+            prompt: prompts().map(prompt).map(u64::from).sum(),
+            cached: prompts().map(|choice| cached(choice).min(prompt(choice))).map(u64::from).sum(),
+            completion: self.choices.iter().map(|choice| u64::from(choice.tokens)).sum(),
+        }
     }
 }
 
-fn write_line(lines: &mut Vec<u8>, value: &impl Serialize) {
-    serde_json::to_writer(&mut *lines, value).expect("plain data can be written to memory");
-    lines.push(b'\n');
+/// Joins the log probabilities of successive tokens. Both of OpenAI's forms are objects of lists.
+pub fn join_logprobs(all: &mut Value, more: Value) {
+    let Value::Object(more) = more else { return };
+    for (name, list) in more {
+        match (&mut all[&name], list) {
+            (Value::Array(all), Value::Array(list)) => all.extend(list),
+            (Value::Array(_), _) => {}
+            (unset, list) => *unset = list,
+        }
+    }
 }
 
-impl From<engine::Piece> for Piece {
-    fn from(engine::Piece { token, text, finish }: engine::Piece) -> Self {
-        let finish = finish.map(|finish| Finish {
-            reason: match finish.reason() {
-                finish::Reason::Stop => Reason::Stop,
-                finish::Reason::Length => Reason::Length,
-            },
-            prompt_tokens: finish.prompt_tokens,
-            cached_tokens: finish.cached_tokens,
-        });
-        Self { token, text, finish }
-    }
+fn line_of(value: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).expect("plain data can be written to memory");
+    line.push(b'\n');
+    line
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -1,6 +1,6 @@
 //! Knows which engine is current: follows the controller's routes, and tells it what answers.
 //!
-//! An engine is published only once it has described itself for its epoch, and is withdrawn the
+//! An engine is published only once it has shown that it works, and is withdrawn the
 //! moment a later epoch is heard of. Losing the controller changes nothing.
 
 use std::convert::Infallible;
@@ -8,40 +8,35 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringkeeper_proto::engine::engine_client::EngineClient;
-use ringkeeper_proto::engine::{DescribeRequest, Model};
 use ringkeeper_proto::gateway::gateways_client::GatewaysClient;
-use ringkeeper_proto::gateway::{GatewayState, Route};
+use ringkeeper_proto::gateway::{GatewayState, Route, Stall, Traffic};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tokio_stream::wrappers::WatchStream;
-use tonic::Status;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
-const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::engine::{Engine, Models, Setup};
 
-/// The engine of one epoch.
-pub struct Engine {
-    pub epoch: u64,
-    pub model: Model,
-    pub client: EngineClient<Channel>,
-}
+const NOTICE_EVERY: Duration = Duration::from_mins(1);
 
 pub struct Upstream {
+    setup: Setup,
     route: watch::Sender<Route>,
     engine: watch::Sender<Option<Arc<Engine>>>,
     /// The last engine's, which is as true during a recovery.
-    model: watch::Sender<Option<String>>,
+    models: watch::Sender<Option<Models>>,
     state: watch::Sender<GatewayState>,
 }
 
 impl Upstream {
-    pub fn new(run: u64, url: String) -> Self {
+    pub fn new(setup: Setup, url: String) -> Self {
+        let run = setup.run;
         let state = watch::Sender::new(GatewayState { run, url, ..GatewayState::default() });
         Self {
             route: Default::default(),
             engine: Default::default(),
-            model: Default::default(),
+            models: Default::default(),
+            setup,
             state,
         }
     }
@@ -51,9 +46,27 @@ impl Upstream {
         some(&self.engine).await
     }
 
-    /// Waits until any engine has named its model.
-    pub async fn model(&self) -> String {
-        some(&self.model).await
+    pub fn has_engine(&self) -> bool {
+        self.engine.borrow().is_some()
+    }
+
+    /// Waits until any engine has named its models.
+    pub async fn models(&self) -> Models {
+        some(&self.models).await
+    }
+
+    /// Does `work`, unless `engine` is withdrawn first.
+    pub async fn during<T>(
+        &self,
+        engine: &Arc<Engine>,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        tokio::select! {
+            // In this order, a piece that waits behind a new route is dropped.
+            biased;
+            () = self.withdrawn(engine) => None,
+            outcome = work => Some(outcome),
+        }
     }
 
     /// Waits until nothing more may be taken from `engine`.
@@ -61,6 +74,14 @@ impl Upstream {
         let is_current =
             |current: &Option<_>| current.as_ref().is_some_and(|it| Arc::ptr_eq(it, engine));
         let _ = self.engine.subscribe().wait_for(|current| !is_current(current)).await;
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.engine.borrow().as_ref().map_or(0, |engine| engine.activity.open_requests())
+    }
+
+    pub fn report_traffic(&self, traffic: Traffic) {
+        self.state.send_if_modified(|state| state.traffic.replace(traffic) != Some(traffic));
     }
 
     pub fn saw_token(&self, epoch: u64) {
@@ -105,6 +126,7 @@ impl Upstream {
         };
         if is_news {
             self.engine.send_replace(None);
+            self.report_stall(None);
             self.route.send_replace(route);
         }
     }
@@ -113,42 +135,50 @@ impl Upstream {
         let mut routes = self.route.subscribe();
         loop {
             let route = routes.borrow_and_update().clone();
-            let greet = async {
-                self.publish(greet(route).await);
-                pending().await
-            };
             tokio::select! {
                 biased;
                 _ = routes.changed() => {}
-                () = greet => {}
+                never = self.attend(route) => match never {},
             }
         }
     }
 
-    fn publish(&self, engine: Engine) {
-        self.state.send_modify(|state| state.answered_epoch = engine.epoch);
-        self.model.send_replace(Some(engine.model.name.clone()));
-        self.engine.send_replace(Some(Arc::new(engine)));
-    }
-}
-
-/// Asks until the route's engine answers. If it never does, the controller sends another route.
-async fn greet(Route { epoch, engine }: Route) -> Engine {
-    let Some(address) = engine else { return pending().await };
-    let Ok(endpoint) = Endpoint::from_shared(format!("http://{address}")) else {
-        tracing::error!("the engine's address {address:?} is not a host and a port");
-        return pending().await;
-    };
-    let started = Instant::now();
-    loop {
-        // A connection of its own each time, since one that hangs would hang the next try too.
-        let mut client = EngineClient::new(endpoint.connect_lazy());
-        let answer = timeout(DESCRIBE_TIMEOUT, client.describe(DescribeRequest { epoch })).await;
-        match answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("it is silent"))) {
-            Ok(model) => return Engine { epoch, model: model.into_inner(), client },
-            Err(status) => tracing::debug!("the engine at {address} does not answer yet: {status}"),
+    async fn attend(&self, Route { epoch, engine: address }: Route) -> Infallible {
+        let Some(address) = address else { return pending().await };
+        let engine = Arc::new(self.greet(epoch, &address).await);
+        self.state.send_modify(|state| state.answered_epoch = epoch);
+        if engine.http().is_some() {
+            // Its greeting was a token.
+            self.saw_token(epoch);
         }
-        pause(started).await;
+        self.models.send_replace(Some(engine.models.clone()));
+        self.engine.send_replace(Some(engine.clone()));
+        engine.tend(&self.setup, |stall| self.report_stall(stall)).await
+    }
+
+    /// Asks until the engine answers. If it never does, the controller sends another route.
+    async fn greet(&self, epoch: u64, address: &str) -> Engine {
+        let started = Instant::now();
+        let mut next_notice = NOTICE_EVERY;
+        loop {
+            match Engine::greet(&self.setup, epoch, address).await {
+                Ok(engine) => return engine,
+                Err(setback) if started.elapsed() >= next_notice => {
+                    next_notice = started.elapsed() + NOTICE_EVERY;
+                    tracing::info!("the engine at {address} is not ready yet: {setback}");
+                }
+                Err(_) => {}
+            }
+            pause(started).await;
+        }
+    }
+
+    fn report_stall(&self, stall: Option<Stall>) {
+        self.state.send_if_modified(|state| {
+            let is_news = stall.is_some() || state.stall.is_some();
+            state.stall = stall;
+            is_news
+        });
     }
 }
 

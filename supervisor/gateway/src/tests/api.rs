@@ -1,5 +1,6 @@
 //! OpenAI's shapes, in and out.
 
+use ringkeeper_core::spec;
 use ringkeeper_proto::engine::finish::Reason;
 use ringkeeper_proto::engine::generation::Prompt;
 use ringkeeper_proto::engine::{Chat, Generation, Message, Tokens};
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 use tonic::Status;
 
 use super::client::Pending;
-use super::rig::{MODEL, Rig};
+use super::rig::{MODEL, Rig, Settings};
 
 fn usage(completion: u32, cached: u32) -> Value {
     json!({
@@ -131,8 +132,7 @@ async fn a_completion_takes_text_or_token_ids_with_openais_defaults() {
 #[tokio::test]
 async fn the_model_is_listed_under_its_real_name_even_during_a_recovery() {
     let rig = Rig::new().await;
-    let get = |path| Pending::send(rig.address, "GET", path, None, "");
-    let early = get("/v1/models");
+    let early = rig.get("/v1/models");
     let _engine = rig.engine(1).await;
     let list = early.json().await;
     assert_eq!(
@@ -141,7 +141,7 @@ async fn the_model_is_listed_under_its_real_name_even_during_a_recovery() {
     );
 
     rig.route(2, None);
-    assert_eq!(get("/v1/models/some/other").json().await, list["data"][0]);
+    assert_eq!(rig.get("/v1/models/some/other").json().await, list["data"][0]);
 }
 
 #[tokio::test]
@@ -166,7 +166,7 @@ async fn bad_requests_are_refused_by_name_with_no_engine_needed() {
         ("seed", json!({"seed": 1.5})),
         ("stop", json!({"stop": [""]})),
         ("stream", json!({"stream": "yes"})),
-        ("n", json!({"n": 2})),
+        ("n", json!({"n": 129})),
         ("tools", json!({"tools": [{"type": "function"}]})),
         ("logprobs", json!({"logprobs": true})),
         ("frequency_penalty", json!({"frequency_penalty": 0.5})),
@@ -176,7 +176,7 @@ async fn bad_requests_are_refused_by_name_with_no_engine_needed() {
     for (parameter, fields) in chats {
         assert_eq!(rig.chat(fields).error(400).await["param"], parameter);
     }
-    for prompt in [Value::Null, json!([]), json!(["a", "b"]), json!([-1])] {
+    for prompt in [Value::Null, json!([]), json!(["a", 7]), json!([-1])] {
         assert_eq!(
             rig.post("/v1/completions", json!({"prompt": prompt})).error(400).await["param"],
             "prompt"
@@ -184,10 +184,10 @@ async fn bad_requests_are_refused_by_name_with_no_engine_needed() {
     }
     let deep = format!(r#"{{"prompt": {}}}"#, "[".repeat(100_000));
     for body in [&b""[..], b"{", b"[]", b"{\"prompt\": \"\xff\"}", deep.as_bytes()] {
-        Pending::send(rig.address, "POST", "/v1/completions", None, body.to_vec()).error(400).await;
+        Pending::send(rig.address, "POST", "/v1/completions", &[], body.to_vec()).error(400).await;
     }
     rig.chat_with_key("", json!({})).error(400).await;
-    Pending::send(rig.address, "GET", "/v1/completions", None, "").error(405).await;
+    rig.get("/v1/completions").error(405).await;
     rig.post("/chat/completions", json!({})).error(404).await;
 }
 
@@ -214,6 +214,7 @@ async fn a_port_in_use_is_an_error_that_names_it_and_the_fix() {
         listen: rig.address,
         controller: controller.unwrap().connect_lazy(),
         journal: rig.journal(),
+        job: Settings::of(spec::Engine::Ringkeeper).job(),
     };
     let error = crate::run(config, async {}).await.unwrap_err().to_string();
     assert!(

@@ -19,6 +19,7 @@ pub struct Pending(JoinSet<Reply>);
 pub struct Reply {
     pub status: u16,
     pub headers: HeaderMap,
+    pub last_event_id: String,
     body: BodyDataStream,
     unread: Vec<u8>,
 }
@@ -28,12 +29,12 @@ impl Pending {
         address: SocketAddr,
         method: &str,
         path: &str,
-        key: Option<&str>,
+        headers: &[(&str, &str)],
         body: impl Into<Body>,
     ) -> Self {
         let mut request = Request::builder().method(method).uri(path).header("host", "localhost");
-        if let Some(key) = key {
-            request = request.header("idempotency-key", key);
+        for (name, value) in headers {
+            request = request.header(*name, *value);
         }
         let request = request.body(body.into()).unwrap();
         let mut task = JoinSet::new();
@@ -44,7 +45,8 @@ impl Pending {
             tokio::spawn(connection);
             let (head, body) = sender.send_request(request).await.unwrap().into_parts();
             let body = Body::new(body).into_data_stream();
-            Reply { status: head.status.as_u16(), headers: head.headers, body, unread: Vec::new() }
+            let (status, last_event_id) = (head.status.as_u16(), String::new());
+            Reply { status, headers: head.headers, last_event_id, body, unread: Vec::new() }
         });
         Self(task)
     }
@@ -71,13 +73,13 @@ impl Pending {
 }
 
 impl Reply {
-    async fn json(mut self) -> Value {
+    pub async fn json(mut self) -> Value {
         assert_eq!(self.headers["content-type"], "application/json");
         while self.read_more().await {}
         serde_json::from_slice(&self.unread).unwrap()
     }
 
-    /// The next event or comment, as it was sent.
+    /// The next event, as it was sent.
     pub async fn raw_event(&mut self) -> Option<String> {
         loop {
             if let Some(end) = self.unread.windows(2).position(|pair| pair == b"\n\n") {
@@ -92,13 +94,13 @@ impl Reply {
 
     /// The next event's data, with `[DONE]` as a string.
     pub async fn event(&mut self) -> Option<Value> {
-        loop {
-            match self.raw_event().await?.strip_prefix("data: ") {
-                Some("[DONE]") => return Some("[DONE]".into()),
-                Some(data) => return Some(serde_json::from_str(data).unwrap()),
-                None => {}
-            }
+        let event = self.raw_event().await?;
+        let field = |name| event.lines().find_map(|line| line.strip_prefix(name));
+        if let Some(id) = field("id: ") {
+            self.last_event_id = id.into();
         }
+        let data = field("data: ").unwrap();
+        Some(if data == "[DONE]" { data.into() } else { serde_json::from_str(data).unwrap() })
     }
 
     pub async fn events(mut self) -> Vec<Value> {

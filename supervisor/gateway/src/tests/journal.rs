@@ -44,8 +44,8 @@ async fn a_token_is_in_the_private_journal_before_its_client_has_it() {
     assert_eq!((mode(&rig.journal()), mode(&entry)), (0o700, 0o600));
     let text = fs::read_to_string(entry).unwrap();
     let lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert_eq!([&lines[0]["version"], &lines[0]["seed"]], [1, call.request.seed]);
-    assert_eq!(lines[1..], [json!({"token": 3, "text": "one"})]);
+    assert_eq!([&lines[0]["version"], &lines[0]["seed"]], [2, call.request.seed]);
+    assert_eq!(lines[1..], [json!({"tokens": 1, "token": 3, "text": "one"})]);
 }
 
 #[tokio::test]
@@ -86,15 +86,21 @@ async fn a_killed_gateway_is_followed_by_one_that_replays_and_continues() {
 }
 
 #[tokio::test]
-async fn an_entry_of_another_version_is_not_guessed_at() {
-    let mut rig = Rig::new().await;
+async fn an_entry_of_an_older_version_is_replaced_and_one_of_a_newer_is_left_as_it_is() {
+    let rig = Rig::new().await;
     let mut engine = rig.engine(1).await;
     let old = generated(&rig, &mut engine, "k").await;
-    rig.kill().await;
     let [entry] = rig.entries().try_into().unwrap();
-    let newer = fs::read_to_string(&entry).unwrap().replace(r#""version":1"#, r#""version":2"#);
-    fs::write(entry, newer).unwrap();
-    rig.start().await;
+    let written = fs::read_to_string(&entry).unwrap();
+    let in_version =
+        |version| written.replace(r#""version":2"#, &format!(r#""version":{version}"#));
+
+    fs::write(&entry, in_version(3)).unwrap();
+    let refusal = rig.chat_with_key("k", json!({})).error(500).await;
+    assert!(refusal["message"].as_str().unwrap().contains("newer release"));
+    assert_eq!(fs::read_to_string(&entry).unwrap(), in_version(3));
+
+    fs::write(&entry, in_version(1)).unwrap();
     assert_ne!(generated(&rig, &mut engine, "k").await["id"], old["id"]);
 }
 
@@ -131,7 +137,7 @@ async fn a_full_disk_costs_a_warning_and_no_token() {
 #[tokio::test]
 async fn the_journal_drops_the_oldest_entries_at_its_bounds_but_never_an_open_one() {
     let default = Limits::DEFAULT.journal;
-    for journal in [Retention { entries: 3, ..default }, Retention { bytes: 950, ..default }] {
+    for journal in [Retention { entries: 3, ..default }, Retention { bytes: 1100, ..default }] {
         let rig = Rig::within(Limits { journal, ..Limits::DEFAULT }).await;
         let mut engine = rig.engine(1).await;
         let (_reply, _open) = begun(&rig, &mut engine, "open").await;

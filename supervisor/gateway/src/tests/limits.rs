@@ -20,7 +20,7 @@ const BRIEF: Duration = Duration::from_millis(20);
 #[tokio::test]
 async fn a_request_that_no_engine_takes_in_time_gets_a_503() {
     let rig = Rig::within(Limits { hold: BRIEF, ..Limits::DEFAULT }).await;
-    let models = Pending::send(rig.address, "GET", "/v1/models", None, "");
+    let models = rig.get("/v1/models");
     for request in [rig.stream(), rig.chat(json!({})), models] {
         assert_eq!(request.error(503).await["code"], "engine_unavailable");
     }
@@ -44,10 +44,35 @@ async fn a_quiet_stream_is_kept_alive_through_a_prefill_and_a_recovery() {
     let call = engine.call().await;
     let mut reply = pending.reply().await;
     reply.event().await;
-    assert_eq!(reply.raw_event().await.unwrap(), ": keep-alive");
+    let nothing = json!([{"index": 0, "delta": {}, "logprobs": null, "finish_reason": null}]);
+    assert_eq!(reply.event().await.unwrap()["choices"], nothing);
     rig.route(2, None);
     call.cancelled().await;
-    assert_eq!(reply.raw_event().await.unwrap(), ": keep-alive");
+    assert_eq!(reply.event().await.unwrap()["choices"], nothing);
+}
+
+#[tokio::test]
+async fn a_stream_that_finds_no_engine_is_kept_alive_with_events_of_its_own_api() {
+    let rig = Rig::within(Limits { keep_alive: BRIEF, status: BRIEF, ..Limits::DEFAULT }).await;
+    let hello = json!([{"role": "user", "content": "Hello"}]);
+    let messages = json!({"messages": hello, "max_tokens": 9, "stream": true});
+    let mut messages = rig.post("/v1/messages", messages).reply().await;
+    let mut responses =
+        rig.post("/v1/responses", json!({"input": hello, "stream": true})).reply().await;
+    for expected in ["message_start", "ping", "ping"] {
+        assert!(messages.raw_event().await.unwrap().starts_with(&format!("event: {expected}\n")));
+    }
+    for expected in ["response.created", "response.in_progress", "response.in_progress"] {
+        assert_eq!(responses.event().await.unwrap()["type"], expected);
+    }
+
+    let mut engine = rig.engine(1).await;
+    for _ in 0..2 {
+        engine.call().await.stop("at last").await;
+    }
+    assert_eq!(messages.events().await.pop().unwrap()["type"], "message_stop");
+    let completed = responses.events().await.pop().unwrap();
+    assert_eq!(completed["response"]["output"][0]["content"][0]["text"], "at last");
 }
 
 #[tokio::test]
@@ -75,7 +100,7 @@ async fn an_oversized_body_gets_its_413_and_harms_no_stream() {
     let call = engine.call().await;
 
     let unannounced = Body::from_stream(stream::iter([Ok::<_, Infallible>("a chunk"); 1000]));
-    Pending::send(rig.address, "POST", "/v1/completions", None, unannounced).error(413).await;
+    Pending::send(rig.address, "POST", "/v1/completions", &[], unannounced).error(413).await;
     // One client waits to be refused; another sends everything before it reads.
     assert!(upload(&rig, 20_000_000, 0).await.starts_with("HTTP/1.1 413"));
     assert!(upload(&rig, 20_000_000, 20_000_000).await.starts_with("HTTP/1.1 413"));

@@ -2,11 +2,17 @@
 
 mod api;
 mod client;
+mod contract;
+mod engines;
+mod format;
+mod http_engine;
 mod journal;
 mod limits;
 mod recovery;
+mod replay;
 mod rig;
 mod stand_ins;
+mod translation;
 
 use std::time::Duration;
 

@@ -2,7 +2,7 @@
 
 use ringkeeper_proto::engine::Generation;
 use ringkeeper_proto::engine::finish::Reason;
-use ringkeeper_proto::gateway::Route;
+use ringkeeper_proto::gateway::{Route, Traffic};
 use serde_json::json;
 use tonic::Status;
 
@@ -75,6 +75,21 @@ async fn a_request_is_held_until_there_is_an_engine_and_is_not_called_resumed() 
     rig.engine(1).await.call().await.stop("at last").await;
     assert_eq!(reply.json().await["choices"][0]["message"]["content"], "at last");
     assert!(!rig.log().contains("resumed"));
+}
+
+#[tokio::test]
+async fn the_controller_hears_what_waits_what_runs_and_how_many_tokens_came() {
+    let rig = Rig::new().await;
+    let hears = |active, queued, tokens| {
+        rig.controller.hears(move |state| state.traffic == Some(Traffic { active, queued, tokens }))
+    };
+    let _reply = rig.chat(json!({}));
+    hears(0, 1, 0).await;
+    let call = rig.engine(1).await.call().await;
+    call.say("one").await;
+    hears(1, 0, 1).await;
+    call.stop(" two").await;
+    hears(0, 0, 2).await;
 }
 
 #[tokio::test]

@@ -5,7 +5,9 @@ use std::future::pending;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
+use ringkeeper_core::spec::{self, KeySource};
 use ringkeeper_proto::gateway::{GatewayState, Route};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -13,19 +15,41 @@ use tokio::sync::oneshot;
 use tonic::transport::Endpoint;
 
 use super::client::Pending;
+use super::http_engine::HttpEngine;
 use super::soon;
 use super::stand_ins::{Controller, Engine};
 use crate::limits::Limits;
-use crate::{Config, run_within};
+use crate::{Config, Job, Patience, run_within};
 
 pub const MODEL: &str = "maker/model";
+
+/// What a test may change of a job.
+#[derive(Clone)]
+pub struct Settings {
+    pub limits: Limits,
+    pub engine: spec::Engine,
+    pub keys: Option<KeySource>,
+    pub hang: Duration,
+}
+
+impl Settings {
+    pub fn of(engine: spec::Engine) -> Self {
+        Self { limits: Limits::DEFAULT, engine, keys: None, hang: Duration::from_hours(1) }
+    }
+
+    pub fn job(&self) -> Job {
+        let (listen, api_keys) = (([127, 0, 0, 1], 0).into(), self.keys.clone());
+        let serve = spec::Serve { listen, engine: self.engine, api_keys, hold: self.limits.hold };
+        Job { serve, timeouts: Patience { collective: self.hang, busy: Duration::from_hours(1) } }
+    }
+}
 
 pub struct Rig {
     pub address: SocketAddr,
     pub controller: Controller,
     controller_address: SocketAddr,
     folder: TempDir,
-    limits: Limits,
+    settings: Settings,
     run: u64,
     process: Option<Process>,
 }
@@ -43,18 +67,34 @@ impl Rig {
     }
 
     pub async fn within(limits: Limits) -> Self {
+        Self::with(Settings { limits, ..Settings::of(spec::Engine::Ringkeeper) }).await
+    }
+
+    pub async fn before(engine: spec::Engine) -> Self {
+        Self::with(Settings::of(engine)).await
+    }
+
+    pub async fn with(settings: Settings) -> Self {
         let controller = Controller::default();
         let controller_address = controller.serve();
         let (folder, address) = (tempfile::tempdir().unwrap(), controller_address);
-        let mut rig =
-            Self { address, controller, controller_address, folder, limits, run: 0, process: None };
+        let mut rig = Self {
+            address,
+            controller,
+            controller_address,
+            folder,
+            settings,
+            run: 0,
+            process: None,
+        };
         rig.start().await;
         rig
     }
 
     pub async fn start(&mut self) {
         self.run += 1;
-        let (run, limits, journal) = (self.run, self.limits, self.journal());
+        let (run, limits, journal) = (self.run, self.settings.limits, self.journal());
+        let job = self.settings.job();
         let controller =
             Endpoint::from_shared(format!("http://{}", self.controller_address)).unwrap();
         let log = File::create(self.folder.path().join("log")).unwrap();
@@ -68,7 +108,8 @@ impl Rig {
                 tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             runtime.block_on(async {
                 let listen = ([127, 0, 0, 1], 0).into();
-                let config = Config { run, listen, controller: controller.connect_lazy(), journal };
+                let config =
+                    Config { run, listen, controller: controller.connect_lazy(), journal, job };
                 let shutdown = async {
                     if asked.await.is_err() {
                         pending().await
@@ -112,8 +153,23 @@ impl Rig {
         engine
     }
 
+    /// Starts an engine of another maker, which the gateway has yet to hear from.
+    pub fn launch(&self, epoch: u64) -> HttpEngine {
+        let engine = HttpEngine::serve(self.settings.engine);
+        self.controller
+            .route
+            .send_replace(Route { epoch, engine: Some(engine.address.to_string()) });
+        engine
+    }
+
+    pub async fn http_engine(&self, epoch: u64) -> HttpEngine {
+        let engine = self.launch(epoch);
+        self.controller.hears(|state| state.answered_epoch == epoch).await;
+        engine
+    }
+
     pub fn post(&self, path: &str, body: Value) -> Pending {
-        Pending::send(self.address, "POST", path, None, body.to_string())
+        Pending::send(self.address, "POST", path, &[], body.to_string())
     }
 
     /// A chat with one message, and `extra` fields.
@@ -122,13 +178,21 @@ impl Rig {
     }
 
     pub fn chat_with_key(&self, key: &str, extra: Value) -> Pending {
+        self.chat_with(&[("idempotency-key", key)], extra)
+    }
+
+    pub fn chat_with(&self, headers: &[(&str, &str)], extra: Value) -> Pending {
         Pending::send(
             self.address,
             "POST",
             "/v1/chat/completions",
-            Some(key),
+            headers,
             chat(extra).to_string(),
         )
+    }
+
+    pub fn get(&self, path: &str) -> Pending {
+        Pending::send(self.address, "GET", path, &[], "")
     }
 
     pub fn stream(&self) -> Pending {

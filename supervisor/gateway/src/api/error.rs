@@ -6,10 +6,13 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+use super::Api;
+
 const RETRY_AFTER_SECONDS: u16 = 5;
 
 /// A refusal or a failure, as a client sees it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     status: StatusCode,
     code: &'static str,
@@ -44,6 +47,10 @@ impl ApiError {
         Self::unavailable("engine_unavailable", message)
     }
 
+    pub fn silent(waited: Duration) -> Self {
+        Self::unavailable("engine_silent", format!("The engine has given nothing for {waited:?}."))
+    }
+
     pub fn abandoned() -> Self {
         Self::unavailable("generation_ended", "The generation was ended. Try again.")
     }
@@ -58,14 +65,31 @@ impl ApiError {
             if self.status.is_client_error() { "invalid_request_error" } else { "server_error" };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
-}
 
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body())).into_response();
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            503 => "overloaded_error",
+            400..500 => "invalid_request_error",
+            _ => "api_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+    }
+
+    pub fn in_shape_of(&self, api: Api) -> Response {
+        let body = if api == Api::Messages { self.anthropic_body() } else { self.body() };
+        let mut response = (self.status, Json(body)).into_response();
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             response.headers_mut().insert(header::RETRY_AFTER, RETRY_AFTER_SECONDS.into());
         }
         response
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        self.in_shape_of(Api::Chat)
     }
 }

@@ -1,0 +1,151 @@
+//! A request in the one form that engines are asked in, with what the gateway must know of it.
+
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+
+use super::{Api, ApiError, Encoder, Object, messages, must_be, openai, read, responses};
+use crate::limits::MOST_CHOICES;
+use crate::transcript::Transcript;
+
+/// Settings that engines add to every API, and that mean the same in a chat.
+pub(super) const SAMPLING: [&str; 9] = [
+    "chat_template_kwargs",
+    "frequency_penalty",
+    "ignore_eos",
+    "min_p",
+    "presence_penalty",
+    "seed",
+    "temperature",
+    "top_k",
+    "top_p",
+];
+
+pub struct Ask {
+    /// The API that it came by.
+    pub api: Api,
+    /// A completion if that is the API, or else a chat. It says nothing of streaming.
+    pub body: Object,
+    pub model: String,
+    pub stream: bool,
+    pub choices: usize,
+    pub choices_per_prompt: usize,
+    pub max_tokens: Option<u32>,
+    pub seed: Option<u64>,
+    pub stops: Vec<String>,
+    /// For the transcript's head.
+    pub conversation: Option<Box<RawValue>>,
+}
+
+impl Ask {
+    /// `recall` finds the earlier answer with an id.
+    pub fn parse(
+        api: Api,
+        mut body: Object,
+        recall: impl FnOnce(&str) -> Result<Transcript, ApiError>,
+    ) -> Result<(Self, Box<dyn Encoder>), ApiError> {
+        let stream = body.get("stream", "true or false")?.unwrap_or(false);
+        let model = body.get("model", "a model's name")?.unwrap_or_default();
+        let read_as = |body| Self::read(api, body, model, stream);
+        Ok(match api {
+            Api::Chat | Api::Completions => {
+                let include_usage = openai::wants_usage(&body)?;
+                ["model", "stream", "stream_options"].iter().for_each(|name| body.remove(name));
+                let ask = read_as(body)?;
+                let encoder = openai::Chunks::new(&ask, include_usage);
+                (ask, Box::new(encoder))
+            }
+            Api::Responses => {
+                let (chat, conversation) = responses::to_chat(&body, recall)?;
+                (Self { conversation, ..read_as(chat)? }, Box::new(responses::Events::new(&body)))
+            }
+            Api::Messages => {
+                (read_as(messages::to_chat(&body)?)?, Box::new(messages::Events::default()))
+            }
+        })
+    }
+
+    fn read(api: Api, body: Object, model: String, stream: bool) -> Result<Self, ApiError> {
+        let prompts = match api {
+            Api::Completions => prompts(&body)?.len(),
+            _ => messages_of(&body).map(|_| 1)?,
+        };
+        let in_range = |n| read(n).filter(|n| (1..=MOST_CHOICES).contains(n));
+        let choices_per_prompt =
+            body.get_as("n", &format!("from 1 to {MOST_CHOICES}"), in_range)?.unwrap_or(1);
+        if prompts * choices_per_prompt > MOST_CHOICES {
+            return Err(must_be("prompt", &format!("a list of at most {MOST_CHOICES} / n")));
+        }
+        let any_sign = |seed| read(seed).or_else(|| read(seed).map(i64::cast_unsigned));
+        let old_max_tokens = count(&body, "max_tokens")?;
+        Ok(Self {
+            api,
+            model,
+            stream,
+            choices: prompts * choices_per_prompt,
+            choices_per_prompt,
+            max_tokens: count(&body, "max_completion_tokens")?.or(old_max_tokens),
+            seed: body.get_as("seed", "a 64-bit integer", any_sign)?,
+            stops: stops(&body, "stop")?,
+            conversation: None,
+            body,
+        })
+    }
+
+    pub fn is_chat(&self) -> bool {
+        self.api != Api::Completions
+    }
+
+    pub fn messages(&self) -> Result<Vec<&RawValue>, ApiError> {
+        messages_of(&self.body)
+    }
+
+    /// A text or a list of token ids.
+    pub fn prompt_of(&self, choice: usize) -> Result<&RawValue, ApiError> {
+        Ok(prompts(&self.body)?[choice / self.choices_per_prompt])
+    }
+
+    /// Equal for requests that ask the same, whether or not they stream.
+    pub fn fingerprint(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        serde_json::to_writer(&mut hasher, &(self.api.path(), &self.model, &self.body))
+            .expect("a hasher takes any bytes");
+        hasher.finalize().to_string()
+    }
+}
+
+fn messages_of(body: &Object) -> Result<Vec<&RawValue>, ApiError> {
+    let messages = body.peek::<Vec<_>>("messages").filter(|messages| !messages.is_empty());
+    messages.ok_or_else(|| must_be("messages", "a list of at least one message"))
+}
+
+fn prompts(body: &Object) -> Result<Vec<&RawValue>, ApiError> {
+    let is_one = |prompt: &RawValue| {
+        let has_ids = || read::<Vec<u32>>(prompt).is_some_and(|ids| !ids.is_empty());
+        prompt.get().starts_with('"') || has_ids()
+    };
+    let prompts = body.raw("prompt").and_then(|prompt| match is_one(prompt) {
+        true => Some(vec![prompt]),
+        // Counted first, which takes no memory.
+        false if read::<Vec<IgnoredAny>>(prompt)?.len() > MOST_CHOICES => None,
+        false => read::<Vec<_>>(prompt).filter(|all| all.iter().copied().all(is_one)),
+    });
+    prompts.filter(|prompts| !prompts.is_empty()).ok_or_else(|| {
+        must_be("prompt", &format!("a text, a list of token ids, or 1 to {MOST_CHOICES} of those"))
+    })
+}
+
+pub(super) fn stops(body: &Object, name: &str) -> Result<Vec<String>, ApiError> {
+    let stops = |value| {
+        let stops: Vec<String> = read(value).or_else(|| Some(vec![read(value)?]))?;
+        (stops.len() <= 16 && stops.iter().all(|stop| (1..=1024).contains(&stop.len())))
+            .then_some(stops)
+    };
+    let expected = "a text of 1 to 1024 bytes, or a list of at most 16 such";
+    Ok(body.get_as(name, expected, stops)?.unwrap_or_default())
+}
+
+pub(super) fn count(body: &Object, name: &str) -> Result<Option<u32>, ApiError> {
+    body.get_as(name, "a whole number from 1 to 4294967295", |value| {
+        read(value).filter(|&count| count > 0)
+    })
+}

@@ -1,0 +1,134 @@
+//! One event of an engine's stream, in the union of the engines' dialects.
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::client::setback;
+use crate::engine::Setback;
+use crate::transcript::Reason;
+
+#[derive(Deserialize)]
+pub struct Chunk {
+    choices: Vec<Choice>,
+    usage: Option<Usage>,
+    /// llama.cpp's.
+    timings: Option<Timings>,
+}
+
+#[derive(Default, Deserialize)]
+struct Choice {
+    text: Option<String>,
+    delta: Option<ChatDelta>,
+    #[serde(default)]
+    logprobs: Value,
+    finish_reason: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct ChatDelta {
+    content: Option<String>,
+    reasoning: Option<String>,
+    reasoning_content: Option<String>,
+    tool_calls: Option<Vec<CallFragment>>,
+}
+
+#[derive(Deserialize)]
+pub struct CallFragment {
+    pub index: Option<usize>,
+    pub id: Option<String>,
+    #[serde(default)]
+    pub function: Function,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Function {
+    pub name: Option<String>,
+    pub arguments: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Usage {
+    prompt_tokens: u32,
+    completion_tokens: Option<u32>,
+    #[serde(default)]
+    prompt_tokens_details: Value,
+}
+
+#[derive(Deserialize)]
+struct Timings {
+    cache_n: u32,
+    prompt_n: u32,
+    predicted_n: u32,
+}
+
+/// What a chunk adds to the answer.
+#[derive(Default)]
+pub struct Delta {
+    pub reasoning: String,
+    pub text: String,
+    pub logprobs: Value,
+    pub calls: Vec<CallFragment>,
+}
+
+/// An attempt's tokens so far.
+#[derive(Default)]
+pub struct Counts {
+    pub prompt: Option<u32>,
+    pub cached: u32,
+    pub generated: u32,
+}
+
+impl Chunk {
+    pub fn parse(data: &[u8]) -> Result<Self, Setback> {
+        serde_json::from_slice(data).map_err(|_| {
+            let error: Value = serde_json::from_slice(data)
+                .unwrap_or_else(|_| String::from_utf8_lossy(data).into());
+            let code = error["error"]["code"].as_u64().or(error["code"].as_u64());
+            let status = code.and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+            setback(status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), &error)
+        })
+    }
+
+    /// Brings `counts` up to date, and gives the rest.
+    pub fn read(self, counts: &mut Counts) -> Result<(Delta, Option<Reason>), Setback> {
+        let choice = self.choices.into_iter().next().unwrap_or_default();
+        let chat = choice.delta.unwrap_or_default();
+        let delta = Delta {
+            reasoning: chat.reasoning_content.or(chat.reasoning).unwrap_or_default(),
+            text: choice.text.or(chat.content).unwrap_or_default(),
+            logprobs: choice.logprobs,
+            calls: chat.tool_calls.unwrap_or_default(),
+        };
+        let has_token = delta.reasoning.len() + delta.text.len() + delta.calls.len() > 0;
+        let guess = counts.generated.saturating_add(has_token.into());
+        match (self.usage, self.timings) {
+            (Some(usage), _) => {
+                let cached = usage.prompt_tokens_details["cached_tokens"].as_u64();
+                counts.prompt = Some(usage.prompt_tokens);
+                counts.cached = cached.map_or(counts.cached, |cached| cached as u32);
+                counts.generated = usage.completion_tokens.unwrap_or(guess);
+            }
+            // Its reports on a prefill carry the counts of the slot's last request.
+            (None, Some(timings)) if has_token => {
+                let (prompt, cached) =
+                    (Some(timings.cache_n.saturating_add(timings.prompt_n)), timings.cache_n);
+                *counts = Counts { prompt, cached, generated: timings.predicted_n };
+            }
+            _ => counts.generated = guess,
+        }
+        Ok((delta, choice.finish_reason.as_deref().map(reason).transpose()?))
+    }
+}
+
+fn reason(word: &str) -> Result<Reason, Setback> {
+    match word {
+        "length" => Ok(Reason::Length),
+        "content_filter" => Ok(Reason::ContentFilter),
+        // An engine that is going down ends its streams with these.
+        "abort" | "error" | "cancelled" | "timeout" => {
+            Err(Setback::Failed(format!("it ended the answer with \"{word}\"")))
+        }
+        _ => Ok(Reason::Stop),
+    }
+}

@@ -1,0 +1,138 @@
+//! HTTP to an engine. Each request has a connection of its own, so that dropping the reply cancels
+//! it, and none can be left over from an engine that has ended.
+
+use axum::body::{Body, BodyDataStream, Bytes, to_bytes};
+use axum::http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
+use axum::response::Response;
+use futures_util::StreamExt;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tokio::net::TcpStream;
+
+use super::{GLANCE, within};
+use crate::api::ApiError;
+use crate::engine::Setback;
+
+/// Of a reply that is read whole, and of one event.
+const MOST_BYTES: usize = 16 << 20;
+
+pub struct Client {
+    address: String,
+}
+
+impl Client {
+    pub fn new(address: &str) -> Self {
+        Self { address: address.into() }
+    }
+
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Response, Setback> {
+        let connect = async {
+            let socket = TcpStream::connect(&self.address).await;
+            socket.map_err(|error| Setback::Unavailable(error.to_string()))
+        };
+        let socket = within(GLANCE, connect).await?;
+        let _ = socket.set_nodelay(true);
+        let (mut sender, connection) =
+            http1::handshake(TokioIo::new(socket)).await.map_err(failed)?;
+        tokio::spawn(connection);
+
+        let request =
+            Request::builder().method(method).uri(path).header(header::HOST, &self.address);
+        let mut request = request.body(Body::from(body)).map_err(failed)?;
+        request.headers_mut().extend(headers);
+        Ok(sender.send_request(request).await.map_err(failed)?.map(Body::new))
+    }
+
+    pub async fn get_text(&self, path: &str) -> Result<String, Setback> {
+        text(self.call(Method::GET, path, Vec::new()).await?).await
+    }
+
+    pub async fn get_json(&self, path: &str) -> Result<Value, Setback> {
+        serde_json::from_str(&self.get_text(path).await?).map_err(failed)
+    }
+
+    pub async fn post_json(&self, path: &str, request: &Value) -> Result<Value, Setback> {
+        let reply = self.call(Method::POST, path, request.to_string().into()).await?;
+        serde_json::from_str(&text(reply).await?).map_err(failed)
+    }
+
+    pub async fn post_for_events(&self, path: &str, request: Vec<u8>) -> Result<Events, Setback> {
+        let body = self.call(Method::POST, path, request).await?.into_data_stream();
+        Ok(Events { body, unread: Vec::new(), start: 0 })
+    }
+
+    /// Gives the body of a success.
+    async fn call(&self, method: Method, path: &str, json: Vec<u8>) -> Result<Body, Setback> {
+        let content_type = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let reply = self.send(method, path, HeaderMap::from_iter([content_type]), json.into());
+        let (head, body) = reply.await?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let text = text(body).await?;
+        Err(setback(head.status, &serde_json::from_str(&text).unwrap_or(Value::String(text))))
+    }
+}
+
+/// What an engine's error means. Each wraps the message in its own way.
+pub fn setback(status: StatusCode, error: &Value) -> Setback {
+    let places = [&error["error"]["message"], &error["message"], &error["error"], error];
+    let message = places.iter().find_map(|it| it.as_str().map(str::to_owned));
+    let message = format!("{:.2000}", message.unwrap_or_else(|| error.to_string()));
+    match status.as_u16() {
+        408 | 429 | 503 => Setback::Unavailable(message),
+        401 | 403 => {
+            Setback::Failed(format!("it wants a key of its own; start it with none: {message}"))
+        }
+        400..500 => {
+            let is_too_long =
+                ["context length", "context size"].iter().any(|it| message.contains(it));
+            let code = if is_too_long { "context_length_exceeded" } else { "invalid_request" };
+            ApiError::new(status, code, message).into()
+        }
+        _ => Setback::Failed(message),
+    }
+}
+
+/// A stream of server-sent events, each of one line.
+pub struct Events {
+    body: BodyDataStream,
+    unread: Vec<u8>,
+    start: usize,
+}
+
+impl Events {
+    /// The next event's data. `None` at the end, be it orderly or not.
+    pub async fn next(&mut self) -> Option<&[u8]> {
+        let mut searched = self.start;
+        loop {
+            if let Some(length) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
+                let line = self.start..searched + length;
+                (self.start, searched) = (line.end + 1, line.end + 1);
+                if self.unread[line.clone()].starts_with(b"data:") {
+                    return Some(self.unread[line]["data:".len()..].trim_ascii());
+                }
+                continue;
+            }
+            self.unread.drain(..std::mem::take(&mut self.start));
+            searched = self.unread.len();
+            let more = self.body.next().await?.ok().filter(|_| searched < MOST_BYTES)?;
+            self.unread.extend_from_slice(&more);
+        }
+    }
+}
+
+async fn text(body: Body) -> Result<String, Setback> {
+    Ok(String::from_utf8_lossy(&to_bytes(body, MOST_BYTES).await.map_err(failed)?).into())
+}
+
+fn failed(error: impl ToString) -> Setback {
+    Setback::Failed(error.to_string())
+}

@@ -1,0 +1,38 @@
+//! Gives the engine to one suspected request at a time, so that a crash has only one explanation.
+//!
+//! Requests become suspects as an engine ends, when nothing is running. All others then wait until
+//! the last suspect is cleared or refused.
+
+use tokio::sync::{Mutex, MutexGuard, watch};
+
+#[derive(Default)]
+pub struct Quarantine {
+    suspects: watch::Sender<usize>,
+    turn: Mutex<()>,
+}
+
+/// Keeps the others waiting until it is dropped.
+pub struct Suspect<'a>(&'a Quarantine);
+
+impl Quarantine {
+    pub fn admit(&self) -> Suspect<'_> {
+        self.suspects.send_modify(|count| *count += 1);
+        Suspect(self)
+    }
+
+    pub async fn emptied(&self) {
+        let _ = self.suspects.subscribe().wait_for(|&count| count == 0).await;
+    }
+}
+
+impl Suspect<'_> {
+    pub async fn turn(&self) -> MutexGuard<'_, ()> {
+        self.0.turn.lock().await
+    }
+}
+
+impl Drop for Suspect<'_> {
+    fn drop(&mut self) {
+        self.0.suspects.send_modify(|count| *count -= 1);
+    }
+}

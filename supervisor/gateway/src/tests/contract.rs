@@ -1,0 +1,292 @@
+//! The table of what is continued and what is held back, row by row, on every engine.
+
+use ringkeeper_core::spec::Engine as Kind;
+use serde_json::{Value, json};
+
+use super::client::Pending;
+use super::http_engine::{Call, HttpEngine};
+use super::rig::Rig;
+
+const KINDS: [Kind; 4] = [Kind::Vllm, Kind::Sglang, Kind::Trtllm, Kind::LlamaCpp];
+
+/// A streamed request for a hundred tokens, and the engine's end of it.
+struct Story {
+    rig: Rig,
+    engine: HttpEngine,
+    client: Pending,
+}
+
+impl Story {
+    async fn begin(kind: Kind, mut request: Value) -> (Self, Call) {
+        let rig = Rig::before(kind).await;
+        let mut engine = rig.http_engine(1).await;
+        request["stream"] = true.into();
+        request["stream_options"] = json!({"include_usage": true});
+        request.as_object_mut().unwrap().entry("max_tokens").or_insert(100.into());
+        let client = match request.get("prompt") {
+            Some(_) => rig.post("/v1/completions", request),
+            None => rig.chat(request),
+        };
+        let call = engine.call().await;
+        (Self { rig, engine, client }, call)
+    }
+
+    /// Gives the request that the next engine gets.
+    async fn restart(&mut self, call: Call) -> Call {
+        call.die().await;
+        // By asking again, the gateway shows that it has read all that was sent.
+        let _unanswered = self.engine.call().await;
+        self.engine = self.rig.http_engine(2).await;
+        self.engine.call().await
+    }
+
+    async fn heard(self) -> Heard {
+        let mut events = self.client.reply().await.events().await;
+        assert_eq!(events.pop().unwrap(), "[DONE]");
+        let usage = events.pop().unwrap()["usage"].take();
+        assert!(events.iter().all(|event| event["id"] == events[0]["id"]));
+        Heard { choices: events.into_iter().map(|mut it| it["choices"][0].take()).collect(), usage }
+    }
+}
+
+struct Heard {
+    choices: Vec<Value>,
+    usage: Value,
+}
+
+impl Heard {
+    fn all(&self, pointer: &str) -> Vec<&Value> {
+        self.choices
+            .iter()
+            .filter_map(|it| it.pointer(pointer))
+            .filter(|it| !it.is_null())
+            .collect()
+    }
+
+    fn joined(&self, pointer: &str) -> String {
+        self.all(pointer).into_iter().filter_map(Value::as_str).collect()
+    }
+
+    fn text(&self) -> String {
+        self.joined("/delta/content") + &self.joined("/text")
+    }
+
+    fn tokens(&self) -> [&Value; 2] {
+        [&self.usage["prompt_tokens"], &self.usage["completion_tokens"]]
+    }
+}
+
+#[tokio::test]
+async fn text_goes_on_with_lower_limits_and_is_counted_as_if_nothing_had_happened() {
+    for kind in KINDS {
+        let (mut story, mut call) = Story::begin(kind, json!({"min_tokens": 5})).await;
+        call.say(&["你", "好"]).await;
+        let mut call = story.restart(call).await;
+
+        assert_eq!(*call.last_message(), json!({"role": "assistant", "content": "你好"}));
+        let asked = &call.request;
+        assert_eq!([&asked["max_tokens"], &asked["min_tokens"]], [98, 3]);
+        let flags = [
+            &asked["continue_final_message"],
+            &asked["chat_template_kwargs"]["continue_final_message"],
+        ];
+        assert_eq!(flags.map(|flag| flag == true), [kind != Kind::Trtllm, kind == Kind::Trtllm]);
+        assert_eq!(asked["add_generation_prompt"], false);
+        call.say(&["，世界"]).await;
+        call.finish("stop").await;
+
+        let heard = story.heard().await;
+        assert_eq!([heard.text(), heard.joined("/finish_reason")], ["你好，世界", "stop"]);
+        assert_eq!(heard.tokens(), [10, 3]);
+    }
+}
+
+#[tokio::test]
+async fn white_space_that_a_template_would_trim_is_neither_lost_nor_said_twice() {
+    let (mut story, mut call) = Story::begin(Kind::Vllm, json!({})).await;
+    call.say(&["One.", "\n"]).await;
+    let mut call = story.restart(call).await;
+    assert_eq!(
+        (&call.last_message()["content"], &call.request["max_tokens"]),
+        (&json!("One."), &json!(99))
+    );
+    call.say(&["\n\n", "Two."]).await;
+    call.finish("stop").await;
+    assert_eq!(story.heard().await.text(), "One.\n\nTwo.");
+}
+
+#[tokio::test]
+async fn a_completion_goes_on_from_its_prompt_and_its_text() {
+    for kind in KINDS {
+        let (mut story, mut call) = Story::begin(kind, json!({"prompt": "1,"})).await;
+        call.say(&[" 2,", " "]).await;
+        let mut call = story.restart(call).await;
+        assert_eq!(call.request["prompt"], "1, 2, ");
+        call.say(&["3"]).await;
+        call.finish("length").await;
+        let heard = story.heard().await;
+        assert_eq!(heard.text(), " 2, 3");
+        assert_eq!(heard.tokens(), [10, 3]);
+    }
+}
+
+#[tokio::test]
+async fn an_answer_that_was_cut_after_its_last_token_is_not_asked_for_again() {
+    let (story, mut call) = Story::begin(Kind::Vllm, json!({"max_tokens": 2})).await;
+    call.say(&["a", "b"]).await;
+    call.die().await;
+    let heard = story.heard().await;
+    assert_eq!([heard.text(), heard.joined("/finish_reason")], ["ab", "length"]);
+}
+
+#[tokio::test]
+async fn reasoning_is_continued_where_that_can_be_done_and_held_back_elsewhere() {
+    for kind in KINDS {
+        let field = if kind == Kind::Vllm { "reasoning" } else { "reasoning_content" };
+        let (mut story, mut call) = Story::begin(kind, json!({})).await;
+        call.delta(json!({field: "First,"})).await;
+        let mut call = story.restart(call).await;
+        let is_continued = kind == Kind::LlamaCpp;
+        assert_eq!(call.last_message()["reasoning_content"] == "First,", is_continued);
+        call.delta(json!({field: " then."})).await;
+        call.say(&["Yes"]).await;
+        call.finish("stop").await;
+
+        let heard = story.heard().await;
+        let thought = if is_continued { "First, then." } else { " then." };
+        assert_eq!([heard.joined("/delta/reasoning_content"), heard.text()], [thought, "Yes"]);
+    }
+}
+
+#[tokio::test]
+async fn text_after_reasoning_stays_text_whatever_the_next_parser_takes_it_for() {
+    let (mut story, mut call) = Story::begin(Kind::Sglang, json!({})).await;
+    call.delta(json!({"reasoning_content": "Hm."})).await;
+    call.say(&["Yes"]).await;
+    let mut call = story.restart(call).await;
+    assert_eq!(call.last_message()["reasoning_content"], "Hm.");
+    call.delta(json!({"reasoning_content": ", sure."})).await;
+    call.finish("stop").await;
+    let heard = story.heard().await;
+    assert_eq!([heard.joined("/delta/reasoning"), heard.text()], ["Hm.", "Yes, sure."]);
+}
+
+fn fragment(index: usize, id: Option<&str>, arguments: &str) -> Value {
+    let function = json!({"name": id.map(|_| "add"), "arguments": arguments});
+    json!({"tool_calls": [{"index": index, "id": id, "function": function}]})
+}
+
+#[tokio::test]
+async fn tool_calls_arrive_once_and_whole() {
+    for kind in KINDS {
+        let (mut story, mut call) = Story::begin(kind, json!({"tools": [{}]})).await;
+        call.say(&["Adding."]).await;
+        call.delta(fragment(0, Some("lost"), r#"{"a": 0}"#)).await;
+        call.delta(fragment(1, Some("torn"), r#"{"a"#)).await;
+        let mut call = story.restart(call).await;
+
+        assert_eq!(*call.last_message(), json!({"role": "assistant", "content": "Adding."}));
+        call.delta(fragment(0, Some("x"), r#"{"a":"#)).await;
+        call.delta(fragment(0, None, " 1}")).await;
+        call.delta(fragment(1, Some("y"), "")).await;
+        call.finish("tool_calls").await;
+
+        let heard = story.heard().await;
+        assert_eq!(heard.all("/delta/tool_calls/0/id"), ["x", "y"]);
+        assert_eq!(heard.all("/delta/tool_calls/0/function/arguments"), [r#"{"a": 1}"#, "{}"]);
+        assert_eq!([heard.text(), heard.joined("/finish_reason")], ["Adding.", "tool_calls"]);
+        assert_eq!(heard.tokens(), [10, 4]);
+    }
+}
+
+#[tokio::test]
+async fn a_tool_call_that_the_limit_cut_short_is_not_handed_over() {
+    let (story, mut call) = Story::begin(Kind::Vllm, json!({})).await;
+    call.delta(fragment(0, Some("torn"), r#"{"a"#)).await;
+    call.finish("length").await;
+    let heard = story.heard().await;
+    assert!(heard.all("/delta/tool_calls").is_empty());
+    assert_eq!(heard.joined("/finish_reason"), "length");
+}
+
+#[tokio::test]
+async fn what_cannot_be_continued_is_generated_again_and_sent_whole() {
+    let requests = [
+        json!({"response_format": {"type": "json_object"}}),
+        json!({"structured_outputs": {"regex": ".*"}}),
+        json!({"grammar": "root ::= .*"}),
+        json!({"tool_choice": "required"}),
+        json!({"prompt": [1, 2, 3]}),
+        json!({"prompt": "a", "echo": true}),
+    ];
+    for (request, kind) in requests.into_iter().zip(KINDS.into_iter().cycle()) {
+        let (mut story, mut call) = Story::begin(kind, request).await;
+        let first = call.request.clone();
+        call.say(&[r#"{"old""#]).await;
+        let mut call = story.restart(call).await;
+        assert_eq!(call.request, first);
+        call.say(&[r#"{"new""#, ": 1}"]).await;
+        call.finish("stop").await;
+        assert_eq!(story.heard().await.text(), r#"{"new": 1}"#);
+    }
+}
+
+#[tokio::test]
+async fn no_cut_falls_inside_a_stop_string() {
+    for kind in KINDS {
+        let (mut story, mut call) = Story::begin(kind, json!({"stop": ["終END"]})).await;
+        call.say(&["a終", "!b", "終E"]).await;
+        let call = story.restart(call).await;
+        assert_eq!(call.last_message()["content"], "a終!b");
+        assert_eq!(call.request["stop"], json!(["終END"]));
+        call.finish("stop").await;
+        assert_eq!(story.heard().await.text(), "a終!b");
+    }
+}
+
+#[tokio::test]
+async fn each_of_several_choices_goes_on_alone() {
+    let (mut story, one) = Story::begin(Kind::Vllm, json!({"n": 2, "seed": 7})).await;
+    let mut calls = [one, story.engine.call().await];
+    calls.sort_by_key(|call| call.request["seed"].as_u64());
+    let [mut first, mut second] = calls;
+    assert_eq!([&first.request["n"], &second.request["seed"]], [&Value::Null, &json!(8)]);
+    first.say(&["whole"]).await;
+    first.delta(json!({})).await;
+    second.say(&["cut"]).await;
+    second.die().await;
+
+    let mut second = story.engine.call().await;
+    assert_eq!(
+        [&second.request["seed"], &second.last_message()["content"]],
+        [&json!(8), &json!("cut")]
+    );
+    second.say(&[" short"]).await;
+    second.finish("length").await;
+    first.finish("stop").await;
+
+    let heard = story.heard().await;
+    let text_of = |index: usize| {
+        let own = heard.choices.iter().filter(|choice| choice["index"] == index);
+        own.filter_map(|choice| choice["delta"]["content"].as_str()).collect::<String>()
+    };
+    assert_eq!([text_of(0), text_of(1)], ["whole", "cut short"]);
+    assert_eq!(heard.tokens(), [10, 4]);
+}
+
+#[tokio::test]
+async fn log_probabilities_come_with_their_text_and_are_joined_in_a_whole_reply() {
+    let rig = Rig::before(Kind::Vllm).await;
+    let mut engine = rig.http_engine(1).await;
+    let reply = rig.chat(json!({"logprobs": true}));
+    let token =
+        |text| json!({"delta": {"content": text}, "logprobs": {"content": [{"token": text}]}});
+    let mut call = engine.call().await;
+    call.token(token("a")).await;
+    call.die().await;
+    let mut call = engine.call().await;
+    call.token(token("b")).await;
+    call.finish("stop").await;
+    let joined = json!({"content": [{"token": "a"}, {"token": "b"}]});
+    assert_eq!(reply.json().await["choices"][0]["logprobs"], joined);
+}

@@ -1,0 +1,177 @@
+//! An engine of another maker. It answers greetings by itself, and streams what the test tells it.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use futures_util::StreamExt;
+use ringkeeper_core::spec::Engine as Kind;
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::rig::MODEL;
+use super::soon;
+
+pub struct HttpEngine {
+    pub address: SocketAddr,
+    pub vitals: Vitals,
+    calls: mpsc::Receiver<Call>,
+}
+
+#[derive(Clone, Default)]
+pub struct Vitals {
+    pub fails_probes: watch::Sender<bool>,
+    pub probes: watch::Sender<usize>,
+    /// While it is set, the metrics move as in a prefill.
+    pub is_prefilling: watch::Sender<bool>,
+    readings: watch::Sender<usize>,
+}
+
+/// One request. Dropping it ends the stream with no word.
+pub struct Call {
+    pub request: Value,
+    /// The request's text, its path and its headers.
+    pub raw: String,
+    kind: Kind,
+    tokens: u32,
+    reply: Option<(oneshot::Sender<Response>, mpsc::Receiver<String>)>,
+    events: mpsc::Sender<String>,
+}
+
+impl HttpEngine {
+    pub fn serve(kind: Kind) -> Self {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let address = listener.local_addr().unwrap();
+        let ((sender, calls), vitals) = (mpsc::channel(1), Vitals::default());
+        let router = Router::new().fallback(handle).with_state((kind, sender, vitals.clone()));
+        let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+        tokio::spawn(axum::serve(listener, router).into_future());
+        Self { address, vitals, calls }
+    }
+
+    pub async fn call(&mut self) -> Call {
+        soon(self.calls.recv()).await.unwrap()
+    }
+
+    pub fn has_no_call(&self) -> bool {
+        self.calls.is_empty()
+    }
+}
+
+async fn handle(
+    State((kind, calls, vitals)): State<(Kind, mpsc::Sender<Call>, Vitals)>,
+    request: Request,
+) -> Response {
+    let (head, body) = request.into_parts();
+    let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
+    let request: Value = serde_json::from_slice(&body).unwrap_or_default();
+    match head.uri.path() {
+        "/v1/models" => Json(json!({"data": [{"id": MODEL}, {"id": "lora"}]})).into_response(),
+        "/slots" => StatusCode::NOT_IMPLEMENTED.into_response(),
+        "/metrics" => metrics(kind, &vitals).into_response(),
+        "/v1/completions" if request["stream"] != true => {
+            vitals.probes.send_modify(|count| *count += 1);
+            match *vitals.fails_probes.borrow() {
+                true => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+                false => Json(json!({"choices": [{"finish_reason": "length"}]})).into_response(),
+            }
+        }
+        _ => {
+            let raw = format!("{} {:?} {}", head.uri, head.headers, String::from_utf8_lossy(&body));
+            let ((reply, response), (events, unsent)) = (oneshot::channel(), mpsc::channel(1));
+            let call = Call { request, raw, kind, tokens: 0, reply: Some((reply, unsent)), events };
+            let _ = calls.send(call).await;
+            response.await.unwrap_or_else(|_| StatusCode::SERVICE_UNAVAILABLE.into_response())
+        }
+    }
+}
+
+fn metrics(kind: Kind, vitals: &Vitals) -> String {
+    vitals.readings.send_modify(|count| *count += 1);
+    let work = if *vitals.is_prefilling.borrow() { *vitals.readings.borrow() } else { 0 };
+    let noise = format!("process_cpu_seconds_total {}\n", *vitals.readings.borrow());
+    match kind {
+        Kind::Vllm => {
+            format!("vllm:generation_tokens_total 7\nvllm:kv_cache_usage_perc 0.{work}\n{noise}")
+        }
+        Kind::Sglang => format!("sglang:realtime_tokens_total{{mode=\"prefill\"}} {work}\n{noise}"),
+        _ if work == 0 && *vitals.readings.borrow() > 1 => "[]".into(),
+        _ => format!(r#"[{{"iter": {work}}}]"#),
+    }
+}
+
+impl Call {
+    /// The last message, which in a continuation is the answer so far.
+    pub fn last_message(&self) -> &Value {
+        self.request["messages"].as_array().unwrap().last().unwrap()
+    }
+
+    /// Sends a token for each text.
+    pub async fn say(&mut self, texts: &[&str]) {
+        for text in texts {
+            match self.request.get("prompt") {
+                Some(_) => self.token(json!({"text": text})).await,
+                None => self.delta(json!({"content": text})).await,
+            }
+        }
+    }
+
+    pub async fn delta(&mut self, delta: Value) {
+        self.token(json!({"delta": delta})).await;
+    }
+
+    /// The prompt is ten tokens, and one more for each that the request lacks of a hundred.
+    pub async fn token(&mut self, choice: Value) {
+        self.tokens += 1;
+        let (prompt, tokens) =
+            (110 - self.request["max_tokens"].as_u64().unwrap_or(100), self.tokens);
+        let mut chunk = json!({"choices": [choice]});
+        if self.kind == Kind::LlamaCpp {
+            chunk["timings"] = json!({"cache_n": 0, "prompt_n": prompt, "predicted_n": tokens});
+        } else {
+            chunk["usage"] = json!({"prompt_tokens": prompt, "completion_tokens": tokens});
+        }
+        self.send(&format!("data: {chunk}\r\n\r\n")).await;
+    }
+
+    pub async fn finish(mut self, reason: &str) {
+        let chunk = json!({"choices": [{"delta": {}, "finish_reason": reason}]});
+        self.send(&format!("data: {chunk}\n\ndata: [DONE]\n\n")).await;
+    }
+
+    /// Ends as this kind of engine does when a worker is killed.
+    pub async fn die(mut self) {
+        match self.kind {
+            Kind::Vllm => {
+                let error = r#"{"error": {"message": "EngineCore died", "code": 500}}"#;
+                self.send(&format!("data: {error}\n\ndata: [DONE]\n\n")).await;
+            }
+            Kind::Sglang => self.finish("abort").await,
+            _ => self.send(r#"data: {"choices": [{"delta": {"content": "to"#).await,
+        }
+    }
+
+    pub fn answer(mut self, status: u16, body: Value) {
+        let response = (StatusCode::from_u16(status).unwrap(), Json(body)).into_response();
+        let _ = self.reply.take().unwrap().0.send(response);
+    }
+
+    pub async fn cancelled(&mut self) {
+        self.send(": ping\n\n").await;
+        soon(self.events.closed()).await;
+    }
+
+    async fn send(&mut self, text: &str) {
+        if let Some((reply, unsent)) = self.reply.take() {
+            let body = Body::from_stream(ReceiverStream::new(unsent).map(Ok::<_, Infallible>));
+            let _ = reply.send(body.into_response());
+        }
+        let _ = soon(self.events.send(text.into())).await;
+    }
+}

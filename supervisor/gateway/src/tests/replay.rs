@@ -1,0 +1,86 @@
+//! Clients that come back for the rest of a stream, or build on an earlier response.
+
+use ringkeeper_core::spec::Engine as Kind;
+use serde_json::json;
+
+use super::client::Pending;
+use super::rig::Rig;
+
+#[tokio::test]
+async fn last_event_id_gives_just_the_rest_in_every_api_even_from_another_gateway() {
+    let hello = json!([{"role": "user", "content": "Hello"}]);
+    let requests = [
+        ("/v1/chat/completions", json!({"messages": hello, "stream": true})),
+        ("/v1/completions", json!({"prompt": "Hello", "stream": true})),
+        ("/v1/responses", json!({"input": hello, "stream": true})),
+        ("/v1/messages", json!({"messages": hello, "max_tokens": 9, "stream": true})),
+    ];
+    for (path, request) in requests {
+        let mut rig = Rig::before(Kind::LlamaCpp).await;
+        let mut engine = rig.http_engine(1).await;
+        let send = |rig: &Rig, header| {
+            Pending::send(rig.address, "POST", path, &[header], request.to_string())
+        };
+        let pending = send(&rig, ("idempotency-key", "k"));
+        let mut call = engine.call().await;
+        call.say(&["<one>", "<two>"]).await;
+        let (mut reply, mut events) = (pending.reply().await, Vec::new());
+        while !format!("{events:?}").contains("<one>") {
+            events.push(reply.event().await.unwrap());
+        }
+        let bookmark = reply.last_event_id.clone();
+        // The journal is ahead of what the client will admit to.
+        while !reply.raw_event().await.unwrap().contains("<two>") {}
+
+        rig.kill().await;
+        rig.start().await;
+        let rest = send(&rig, ("last-event-id", &bookmark));
+        let mut call = engine.call().await;
+        assert!(call.raw.contains("<one><two>"), "{}", call.raw);
+        call.say(&["<three>"]).await;
+        call.finish("stop").await;
+        events.extend(rest.reply().await.events().await);
+
+        assert_eq!(events, send(&rig, ("idempotency-key", "k")).reply().await.events().await);
+    }
+}
+
+#[tokio::test]
+async fn a_place_in_an_unknown_answer_or_in_another_requests_is_refused() {
+    let rig = Rig::new().await;
+    let pending = rig.stream();
+    rig.engine(1).await.call().await.stop("one").await;
+    let mut reply = pending.reply().await;
+    reply.text().await;
+
+    let resume = |id: &str, extra| rig.chat_with(&[("last-event-id", id)], extra);
+    resume("7", json!({})).error(400).await;
+    resume("../../etc/passwd:1", json!({})).error(404).await;
+    resume(&format!("chatcmpl-{}:1", "0".repeat(40)), json!({})).error(404).await;
+    resume(&reply.last_event_id, json!({"seed": 1})).error(422).await;
+}
+
+#[tokio::test]
+async fn a_stored_conversation_outlives_the_engine_and_the_gateway() {
+    let mut rig = Rig::new().await;
+    let mut engine = rig.engine(1).await;
+    let mut ids = Vec::new();
+    for store in [true, false] {
+        let first = json!({"input": "One?", "instructions": "Not kept.", "store": store});
+        let reply = rig.post("/v1/responses", first);
+        engine.call().await.stop("One.").await;
+        ids.push(reply.json().await["id"].take());
+    }
+    let has_prompt = |entry: &_| std::fs::read_to_string(entry).unwrap().contains("One?");
+    assert_eq!(rig.entries().iter().filter(|entry| has_prompt(*entry)).count(), 1);
+    rig.kill().await;
+    rig.start().await;
+
+    let follow =
+        |id| rig.post("/v1/responses", json!({"input": "Two?", "previous_response_id": id}));
+    assert_eq!(follow(&ids[1]).error(400).await["param"], "previous_response_id");
+    let _reply = follow(&ids[0]);
+    let prompt = format!("{:?}", rig.engine(2).await.call().await.request.prompt);
+    let places = ["One?", "One.", "Two?"].map(|text| prompt.find(text).unwrap());
+    assert!(places.is_sorted() && !prompt.contains("Not kept"), "{prompt}");
+}
