@@ -18,6 +18,14 @@ pub struct Args {
 enum Template {
     /// Serve a small language model over three ranks
     Llm,
+    /// Serve with vLLM, in containers
+    Vllm,
+    /// Serve with SGLang, in containers
+    Sglang,
+    /// Serve with TensorRT-LLM, in containers
+    Trtllm,
+    /// Serve with llama.cpp
+    LlamaCpp,
     /// Train with a torch.distributed script
     Torch,
 }
@@ -25,6 +33,10 @@ enum Template {
 pub fn run(args: Args) -> Result<(), Failure> {
     let text = match args.template {
         Template::Llm => include_str!("../../templates/llm.toml"),
+        Template::Vllm => include_str!("../../templates/vllm.toml"),
+        Template::Sglang => include_str!("../../templates/sglang.toml"),
+        Template::Trtllm => include_str!("../../templates/trtllm.toml"),
+        Template::LlamaCpp => include_str!("../../templates/llama-cpp.toml"),
         Template::Torch => include_str!("../../templates/torch.toml"),
     };
     File::create_new(FILE).and_then(|mut file| file.write_all(text.as_bytes())).map_err(
