@@ -1,6 +1,7 @@
 //! The example job, and a client of its gateway.
 
-mod http;
+pub mod http;
+pub mod llama_cpp;
 mod stream;
 
 use std::fs;
@@ -26,7 +27,7 @@ const ENDLESS: [&str; 8] = [
     "10 green bottles, 11 green bottles, 12 green bottles,",
 ];
 
-/// `examples/llm/job.toml`, running in a lab of its own.
+/// A serving job in a lab of its own, by default `examples/llm/job.toml`.
 pub struct Server {
     pub up: Up,
     pub lab: Lab,
@@ -47,7 +48,14 @@ impl Server {
         lab.write("supervisor.toml", job);
         let model = format!("model={model}");
         let up = lab.spawn(lab.command(["up", "--var", "port=0", "--var", &model]));
-        assert_eq!(lab.await_running_after(0).ranks.len(), ranks as usize);
+        let server = Self::of(up, lab);
+        assert_eq!(server.job().ranks.len(), ranks as usize);
+        server
+    }
+
+    /// Waits until the job of any `up` serves.
+    pub fn of(up: Up, lab: Lab) -> Self {
+        lab.await_running_after(0);
         let url = lab.await_job("its address", |job| job.url.is_some()).url.expect("just seen");
         Self { up, lab, url }
     }
