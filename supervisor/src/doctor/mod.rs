@@ -28,7 +28,7 @@ use crate::machine::Settings;
 use crate::print::{self, plain};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: supervisor doctor examples/vllm/job.toml")]
+#[command(after_help = "Example: supervisor doctor examples/llm/job.toml")]
 pub struct Args {
     /// Check for this job: with its environment and container, and against its needs
     #[arg(value_name = "JOB.toml")]
