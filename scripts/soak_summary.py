@@ -4,6 +4,7 @@ import json
 import statistics
 import sys
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -87,11 +88,22 @@ def check_part(name: str, folders: list[Path]) -> list[str]:
     return [f"{name}: {miss}" for miss in misses]
 
 
+def left_behind(out: Path) -> list[str]:
+    """The pids of processes, daemons too, that still run in one of the homes."""
+    mark, pids = f"RINGKEEPER_HOME={out}/".encode(), []
+    for environment in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if mark in environment.read_bytes():
+                pids.append(environment.parent.name)
+    return pids
+
+
 def main(out: Path) -> int:
     parts = defaultdict(list)
     for folder in sorted(filter(Path.is_dir, out.iterdir())):
         parts[folder.name.split("-")[0]].append(folder)
     misses = [miss for part in parts.items() for miss in check_part(*part)]
+    misses += [f"pid {pid} was left running" for pid in left_behind(out)]
     print(f"Times are the median and the longest. Each drill's report is in {out}.")
     print("\n".join(f"MISSED {miss}" for miss in misses) or "Every target was met.")
     return int(bool(misses))

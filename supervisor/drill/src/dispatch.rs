@@ -106,15 +106,19 @@ impl Saboteur {
 
     /// Has it undo its deed, and waits for that, or for what is left of `lasts`.
     pub async fn recall(mut self, lasts: Duration) {
-        match &mut self {
+        self.let_go();
+        while self.word(lasts).await.is_some_and(|it| !matches!(it, Word::Undone { .. })) {}
+    }
+
+    fn let_go(&mut self) {
+        match self {
             Self::Here { tether, .. } => drop(tether.take()),
             Self::Afar { leader, next, .. } => {
                 let request = StopRequest { run: next.run, reason: "its fault is over".into() };
-                let _ =
-                    timeout(ANSWER_WITHIN, OperatorClient::new(leader.clone()).stop(request)).await;
+                let mut api = OperatorClient::new(leader.clone());
+                tokio::spawn(async move { timeout(ANSWER_WITHIN, api.stop(request)).await });
             }
         }
-        while self.word(lasts).await.is_some_and(|it| !matches!(it, Word::Undone { .. })) {}
     }
 
     async fn listen(&mut self) -> Option<Word> {
@@ -137,5 +141,11 @@ impl Saboteur {
                 }
             },
         }
+    }
+}
+
+impl Drop for Saboteur {
+    fn drop(&mut self) {
+        self.let_go();
     }
 }

@@ -93,7 +93,7 @@ impl<'a> Drill<'a> {
         while let Some((fault, mut dice)) =
             self.schedule.next(self.findings.elapsed(self.lookout.now()))
         {
-            if !self.settle(fault).await || is_lost {
+            if is_lost || !self.settle(fault).await {
                 if self.options.is_borrowed {
                     tell(Event::Scored(self.findings.skip(fault, "the job no longer runs".into())));
                     self.schedule.rule_out(fault);
@@ -215,7 +215,9 @@ impl<'a> Drill<'a> {
         let trial = Umpire { spec, lookout, dispatcher, slack: *slack, patience }
             .conduct(fault, plan)
             .await;
-        lookout.change(|view, now| view.pulse.calm_since = view.pulse.last.or(Some(now)));
+        if !trial.as_ref().is_ok_and(|trial| trial.fate != Fate::WentOn) {
+            lookout.change(|view, now| view.pulse.calm_since = view.pulse.last.or(Some(now)));
+        }
         self.nodes.extend(job.ranks.into_iter().map(|rank| rank.node));
         let trial = trial?;
         if trial.restarted {
@@ -269,6 +271,8 @@ impl<'a> Drill<'a> {
 
     async fn stop(&mut self) {
         let Some(subject) = self.subject.take() else { return };
+        // What is seen after a fault that was not seen through says nothing new.
+        let is_calm = self.lookout.read(|view| view.pulse.calm_since.is_some());
         let (run, pids) = (subject.run, self.lookout.read(View::pids));
         let has_ended = subject.end(self.options.spec.timeouts.stop + LEAST_PATIENCE).await;
         if !has_ended {
@@ -277,10 +281,17 @@ impl<'a> Drill<'a> {
                 .push(Flaw::Hang.because("the job did not stop when it was told to"));
         }
         // By now the ranks' last lines have been read.
-        if self.findings.began.is_some() {
+        if is_calm {
             self.judge_calm();
+        } else if self.options.is_borrowed {
+            return;
         }
-        let pids = if self.options.is_borrowed { pids } else { Vec::new() };
+        self.search_for_orphans(run, if self.options.is_borrowed { pids } else { Vec::new() })
+            .await;
+    }
+
+    /// Here, and on each other node that has had a rank. Only `pids` should be left.
+    async fn search_for_orphans(&mut self, run: u64, pids: Vec<u32>) {
         let here = Run { home: self.home, number: run }.lasting_orphans(&pids).await;
         self.findings.problems.extend(check_orphans(&here));
         let status =

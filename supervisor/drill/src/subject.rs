@@ -59,6 +59,10 @@ impl Subject {
         let mut subject = Self { run: 0, up: identity, ending, watchers: JoinSet::new() };
 
         let mut api = controller::connect(home);
+        // A job of this name may be running from another file, which `up` then refuses.
+        if !lookout.until(Duration::MAX, |view| view.is_up_content).await {
+            return Err(subject.autopsy().await);
+        }
         let job = loop {
             let jobs = controller::status(&mut api).await.unwrap_or_default().jobs;
             if let Some(job) = jobs.into_iter().find(|job| job.name == spec.name && !has_ended(job))
@@ -142,6 +146,9 @@ async fn attend(
         let line = format!("{:.500}", String::from_utf8_lossy(&line));
         if line.contains(WRONG_RESULT) {
             lookout.change(|view, _| view.note_wrong_result(line.clone()));
+        }
+        if last.is_empty() && !line.starts_with("error:") {
+            lookout.change(|view, _| view.is_up_content = true);
         }
         last.push_back(line);
         if last.len() > LAST_LINES {

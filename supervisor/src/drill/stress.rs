@@ -15,6 +15,28 @@ const NAME: &str = "drill-stress";
 /// The fewest of which a majority can tell on one.
 const RANKS: usize = 3;
 
+const TEMPLATE: &str = "
+command = [
+    'ringkeeper-stress', '--faults', 'faults', '--device', '{vars.device}',
+    '--pace', '{vars.pace}', '--save-every', '{vars.save_every}',
+]
+gpus_per_rank = '{vars.gpus_per_rank}'
+
+[timeouts]
+silent = '{vars.silent}'
+collective = '{vars.collective}'
+straggler = '{vars.straggler}'
+
+[vars]
+device = 'cpu'
+gpus_per_rank = '0'
+pace = '20ms'
+save_every = '10'
+silent = '2s'
+collective = '3s'
+straggler = '2s'
+";
+
 /// Writes its file, and adds to `up`'s arguments the nodes that it needs.
 pub fn write_job(
     home: &Home,
@@ -56,14 +78,8 @@ pub fn write_job(
             false => "env.RINGKEEPER_CHECKPOINT_STORE = '{vars.store}'",
         };
     let job = format!(
-        "name = '{NAME}'
-command = ['ringkeeper-stress', '--faults', 'faults', '--pace', '{{vars.pace}}', '--save-every', '{{vars.save_every}}']
-nodes = {nodes}
-ranks_per_node = {ranks_per_node}
-{checkpoints}
-timeouts = {{ silent = '{{vars.silent}}', collective = '{{vars.collective}}', straggler = '{{vars.straggler}}' }}
-vars = {{ silent = '2s', collective = '3s', straggler = '2s', pace = '20ms', save_every = '10', store = '{store}' }}
-"
+        "name = '{NAME}'\nnodes = {nodes}\nranks_per_node = {ranks_per_node}\n{checkpoints}\n\
+         {TEMPLATE}store = '{store}'\n"
     );
     fs::write(folder.join("job.toml"), job)?;
     Ok(folder.join("job.toml"))

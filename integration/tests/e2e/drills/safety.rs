@@ -29,6 +29,9 @@ fn a_running_job_is_drilled_only_with_leave_and_no_other_is_touched() {
 
     let ran = lab.run(["drill", "job.toml", "--faults", "kill"]);
     assert!(ran.code == Some(2) && ran.stderr.contains("--yes"), "{ran:?}");
+    lab.write("namesake.toml", "name = 'ours'\ncommand = ['true']");
+    let ran = lab.run(["drill", "namesake.toml", "--yes", "--faults", "kill", "--gap", "0s"]);
+    assert_eq!(ran.code, Some(2), "{ran:?}");
     assert_eq!(job("ours"), ours);
 
     let report = drill(&lab, "job.toml --yes --faults kill,lost-node,kill-controller");

@@ -45,6 +45,8 @@ pub(crate) struct View {
     /// How many answers each of our streams has finished.
     pub answers: [u64; traffic::STREAMS],
     pub last_stream_error: Option<String>,
+    /// Our `up` has said something other than an error.
+    pub is_up_content: bool,
     /// What the reader of the report should know.
     pub notes: Vec<String>,
 }
@@ -86,6 +88,7 @@ impl View {
     pub fn begin(&mut self, job: Job) {
         let Self { pulse, notes, .. } = std::mem::take(self);
         *self = Self { job, pulse, notes, ..Self::default() };
+        self.pulse.calm_since = None;
     }
 
     pub fn is_running(&self) -> bool {
@@ -117,6 +120,10 @@ impl View {
     }
 
     fn see_job(&mut self, job: Job, now: Duration) {
+        // Without our `up` the drill is over, even for a job that goes on.
+        if has_ended(&self.job) && !has_ended(&job) {
+            return;
+        }
         if job.state != "running" || !job.warnings.is_empty() {
             self.first_trouble.get_or_insert(now);
         }
