@@ -6,6 +6,8 @@
 mod document;
 mod names;
 mod shard;
+#[cfg(test)]
+mod tests;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
