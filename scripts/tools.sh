@@ -41,7 +41,9 @@ need_test_tools() {
   need_from_conda_forge minio minio-server
   need_from_conda_forge llama-server 'llama.cpp=9222=cpu*'
   has docker || apt_install docker.io
-  need_etcd
+  has chromium || apt_install chromium fonts-dejavu-core
+  need_unpacked etcd etcd-server
+  need_unpacked promtool prometheus
   need_sshd
   has systemd-analyze || apt_install systemd
   has openssl || apt_install openssl
@@ -50,12 +52,15 @@ need_test_tools() {
 }
 
 # Unpacked and not installed, as the package would start a system service.
-need_etcd() {
-  export PATH=$PATH:$tools/etcd/usr/bin
-  has etcd && return
-  apt_update etcd-server
-  mkdir -p "$tools/etcd"
-  (cd "$tools/etcd" && apt-get download -qq etcd-server && dpkg -x etcd-server_*.deb . && rm ./*.deb)
+need_unpacked() {
+  local program=$1 package=$2
+  local folder=$tools/${package%-server}
+  export PATH=$PATH:$folder/bin
+  has "$program" && return
+  apt_update "$package"
+  mkdir -p "$folder/bin"
+  (cd "$folder" && apt-get download -qq "$package" && dpkg -x ./*.deb all)
+  mv "$folder/all/usr/bin/$program" "$folder/bin" && rm -r "$folder"/{all,*.deb}
 }
 
 # It needs its system user, so it is installed, with the file by which Debian keeps its service off.

@@ -127,6 +127,7 @@ async fn run_node(home: Home, name: Option<String>, is_service: bool) -> Result<
         probe_key: settings.secret().key_for("probes"),
         gpus: gpus::share(&gpus::of_machine(&settings), index, settings.local_nodes),
         is_spare: settings.is_spare,
+        is_on_call: !is_service && index > 0 && settings.membership.is_none(),
         program: program().into(),
         controller: local::watchful_channel(&home.controller_socket()),
         revive_controller: Box::new(move || {

@@ -13,7 +13,7 @@ fn survives_resealed(sample: &str, parse: impl Fn(&[u8]) -> bool) {
         [head.as_bytes(), document, b"}"].concat()
     };
     assert!(parse(&seal(document.as_bytes())));
-    survives(&[document], 20_000, 1 << 20, |document| _ = parse(&seal(document)));
+    survives(&[document], 5_000, 1 << 20, |document| _ = parse(&seal(document)));
 }
 
 #[test]

@@ -48,11 +48,8 @@ fn a_launch_waits_until_the_rank_before_has_given_back_its_gpu_memory() {
         log().contains(&format!("pid {pid} uses")).then_some(())
     });
     nvml.set(json!({"gpus": [{"pids": [pid], "xids": [119]}]}));
-    let job = lab.await_job("a warning", |job| !job.warnings.is_empty());
-    assert_eq!(
-        job.warnings,
-        [format!("node n0 waits for the memory of pid {pid} on GPU 0 to be freed")]
-    );
+    let holdup = format!("node n0 waits for the memory of pid {pid} on GPU 0 to be freed");
+    let job = lab.await_job("the warning", |job| job.warnings.contains(&holdup));
     assert_eq!(job.ranks[0].pid, None);
 
     nvml.set(json!({"gpus": [{"xids": [119]}]}));

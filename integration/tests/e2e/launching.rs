@@ -109,3 +109,32 @@ fn an_incident_says_what_the_last_lines_mean() {
     let evidence = lab.faults().remove(0).evidence;
     assert!(evidence.len() == 3 && evidence[2].contains("memory"), "{evidence:?}");
 }
+
+#[test]
+fn the_checks_before_a_launch_warn_and_stop_only_a_job_that_requires_rdma() {
+    let lab = Lab::new();
+    let job = shell_job(1, "exec sleep 600") + "nodes = 2\n";
+    let up = |more: &str| {
+        lab.write("supervisor.toml", job.clone() + more);
+        let mut command = lab.command(["up", "--local-nodes", "2"]);
+        command.env("RINGKEEPER_SYSROOT", lab.path(""));
+        lab.spawn(command)
+    };
+    assert_eq!(up("nccl.require_rdma = true").await_exit(), Some(1));
+    let incident = lab.faults().remove(0);
+    assert!(
+        incident.kind == "start-failed" && incident.evidence[0].contains("rdma"),
+        "{incident:?}"
+    );
+
+    up("env.GLOO_SOCKET_IFNAME = 'nonesuch0'").await_text("GLOO_SOCKET_IFNAME");
+}
+
+#[test]
+fn a_node_that_missed_the_order_to_retire_does_not_stay_for_ever() {
+    let lab = Lab::new();
+    lab.write("supervisor.toml", "command = ['true']");
+    assert_eq!(lab.run(["up", "--local-nodes", "2"]).code, Some(0));
+    wait_for("the daemons to retire", || lab.processes().is_empty().then_some(()));
+    assert_eq!(lab.spawn(lab.command(["node", "n1"])).await_exit(), Some(0));
+}

@@ -81,6 +81,8 @@ pub struct Process {
     /// Its processes, by the pids that they see themselves.
     pub own_pids: Vec<u32>,
     pub ras: Option<Ras>,
+    /// What the checks before its launch found amiss.
+    pub warnings: Vec<String>,
 }
 
 /// What a node knows to be wrong with the machine under a rank.

@@ -37,6 +37,7 @@ pub(crate) struct Kept {
     pub token: Token,
     pub terms: Terms,
     pub alarm: Option<pb::Alarm>,
+    pub warnings: Vec<String>,
     /// Since its GPUs last worked, if they ever have.
     pub gpu_idle: Option<Duration>,
     listens: bool,
@@ -87,6 +88,7 @@ impl Kept {
             token,
             terms: Terms::default(),
             alarm: None,
+            warnings: Vec::new(),
             gpu_idle: None,
             listens: false,
             inquiry: Inquiry::default(),
@@ -241,6 +243,7 @@ impl Kept {
         let notes = self.state.notes.as_deref().filter(|_| is_still && self.is_alive());
         Process {
             alarm: self.alarm.clone(),
+            warnings: self.warnings.clone(),
             listens: self.listens,
             gpu_idle_ms: self.gpu_idle.map(millis),
             notes: notes.and_then(inquiry::read_notes).unwrap_or_default(),

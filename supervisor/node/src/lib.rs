@@ -16,6 +16,7 @@ mod owners;
 mod parking;
 mod plugin;
 mod ports;
+mod preflight;
 mod probes;
 mod rendezvous;
 mod shared_memory;
@@ -43,6 +44,8 @@ pub struct Config {
     pub gpus: Vec<String>,
     /// It only stands in for nodes that a job has lost.
     pub is_spare: bool,
+    /// The controller starts it whenever it is needed, so it need not wait idly for one.
+    pub is_on_call: bool,
     /// The `supervisor` binary, which is also the keeper and the gateway.
     pub program: PathBuf,
     pub controller: Channel,

@@ -35,6 +35,10 @@ impl Vigils {
         &self.watch
     }
 
+    pub fn alone_for(&self) -> Duration {
+        self.alone_for.unwrap_or_default()
+    }
+
     pub fn begin(&mut self) {
         self.alone_for.get_or_insert_default();
     }

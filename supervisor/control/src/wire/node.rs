@@ -78,6 +78,7 @@ fn process(process: pb::Process) -> Process {
         waited: Duration::from_millis(process.waited_ms),
         gpu_idle: process.gpu_idle_ms.map(Duration::from_millis),
         notes: process.notes,
+        warnings: process.warnings,
         own_pids: process.own_pids,
         ras: process.ras.map(ras),
     }
@@ -189,6 +190,8 @@ fn launch(mut launch: Launch) -> pb::Launch {
         container: spec.container.as_ref().map(|container| json!(container).to_string()),
         memory_floor: spec.memory_floor,
         is_plugin_off: spec.is_plugin_off,
+        spans_nodes: launch.spans_nodes,
+        is_errand: ringkeeper_proto::is_errand(&spec.name),
         restarts_warm: spec.restarts_warm,
     }
 }

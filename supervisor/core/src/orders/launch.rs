@@ -34,6 +34,7 @@ pub struct Launch {
     /// Those that the job has reserved on the node.
     pub gpus: Vec<String>,
     pub world_size: usize,
+    pub spans_nodes: bool,
     pub spec: Arc<JobSpec>,
 }
 
@@ -117,6 +118,7 @@ impl Writer<'_> {
             awaited_port: None,
             gpus: Vec::new(),
             world_size: plan.seats.len(),
+            spans_nodes: self.job.nodes().nth(1).is_some(),
             spec: spec.clone(),
         }
     }

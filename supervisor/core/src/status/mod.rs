@@ -2,6 +2,7 @@
 
 mod ranks;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -168,7 +169,13 @@ impl Scene<'_> {
         let holdups = self.job.nodes().filter_map(|node| {
             Some(format!("node {node} {}", self.nodes.report(node)?.holdups.get(&self.job.run)?))
         });
-        late.chain(holdups).chain(transport::warning(&self.job.plan.roster)).collect()
+        let findings = self.known().flat_map(|seen| {
+            seen.process.warnings.iter().map(move |it| format!("node {}: {it}", seen.seat.node))
+        });
+        late.chain(holdups)
+            .chain(findings.collect::<BTreeSet<_>>())
+            .chain(transport::warning(&self.job.plan.roster))
+            .collect()
     }
 
     pub(crate) fn newest_checkpoint(&self) -> Option<Checkpoint> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Scene, Seen, Verdict, name_ranks, node};
+use super::{Scene, Seen, Verdict, name_ranks, node, silence};
 use crate::signal::{Counters, Process};
 use crate::{Kind, Phase, Short};
 
@@ -60,7 +60,8 @@ pub(crate) fn laggards<'a>(scene: &Scene<'a>) -> Vec<Laggard<'a>> {
 pub(super) fn stuck(scene: &Scene) -> Option<Verdict> {
     let mut verdict = Verdict::new(Kind::RankStuck, Duration::ZERO);
     for Laggard { seen, waited, deed } in laggards(scene) {
-        if waited >= patience(scene, seen.process) {
+        // One that is frozen has a verdict and a timeout of its own.
+        if waited >= patience(scene, seen.process) && seen.process.silence() < silence::NOTICEABLE {
             verdict.age = verdict.age.max(waited);
             verdict.blame(scene.culprit(seen), deed);
         }

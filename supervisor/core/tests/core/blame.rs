@@ -162,3 +162,12 @@ fn a_hold_lasts_as_long_as_it_was_asked_for() {
     stage.pass(0.1);
     assert_eq!(stage.blames(), [(Kind::RankFrozen, vec![0])]);
 }
+
+#[test]
+fn a_stopped_rank_is_frozen_and_not_stuck_whichever_timeout_is_shorter() {
+    let mut stage = Stage::new(1, "ranks_per_node = 3\ntimeouts.collective = '1s'");
+    count(&mut stage, [(8, 7, "barrier"), (7, 7, "barrier"), (8, 7, "barrier")]);
+    freeze(&mut stage, 1);
+    stage.pass(3.1);
+    assert_eq!(stage.blames(), [(Kind::RankFrozen, vec![1])]);
+}

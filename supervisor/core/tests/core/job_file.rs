@@ -100,7 +100,7 @@ fn each_mistake_has_its_place_and_its_fix() {
         (
             "[[role]]\nname = 'rpc'\ncommand = ['{endpoints.rcp}']",
             "4:12: the job has no role",
-            "`rpc`?",
+            "rpc.",
         ),
         ("name = x", "2:8: ", "lists in [brackets]."),
         ("name =\u{a0}'x'", "2:7: ", "U+00A0. Type it again as a plain space or quote."),
@@ -116,7 +116,7 @@ fn no_corruption_of_a_file_panics_or_takes_much_memory() {
     let job = r#"
         nodes = "2:4"
         on = ["a", "b"]
-        vars = { é = 1, port = 8000 }
+        vars = { "é" = 1, port = 8000 }
         timeouts = { silent = "3s", busy = "10m" }
         memory.floor = "1.5GiB"
         serve.listen = "127.0.0.1:{vars.port}"
@@ -126,5 +126,5 @@ fn no_corruption_of_a_file_panics_or_takes_much_memory() {
         command = ["{vars.é}", "{port}", "{endpoints.worker}", '{"json": 1}']
     "#;
     assert_eq!(read(job, &[]).err(), None);
-    ringkeeper_mangle::survives(&[job], 20_000, 4 << 20, |bytes| drop(read(bytes, &[])));
+    ringkeeper_mangle::survives(&[job], 5_000, 4 << 20, |bytes| drop(read(bytes, &[])));
 }

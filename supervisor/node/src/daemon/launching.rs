@@ -4,7 +4,7 @@ use ringkeeper_proto::node::slot::Part;
 use ringkeeper_proto::node::{Launch, Slot};
 
 use super::Daemon;
-use crate::keeper::protocol::{Ending, Link};
+use crate::keeper::protocol::Ending;
 use crate::kept::Kept;
 use crate::token::Token;
 
@@ -22,11 +22,9 @@ impl Daemon {
                 self.holdups.insert(token.slot.run, holdup);
                 continue;
             }
-            tracing::info!(%token, "launching");
-            let mut kept = match self.launch(token, &launch).await {
-                Ok(link) => Kept::new(token, link, self.events.0.clone()),
-                Err(reason) => Kept::without_keeper(token, Some(Ending::NotStarted(reason))),
-            };
+            tracing::info!(slot = %token, "launching");
+            let mut kept = (self.launch(token, &launch).await)
+                .unwrap_or_else(|why| Kept::without_keeper(token, Some(Ending::NotStarted(why))));
             kept.follow(&launch);
             self.kept.push(kept);
         }
@@ -46,15 +44,19 @@ impl Daemon {
         }
     }
 
-    async fn launch(&mut self, token: Token, launch: &Launch) -> Result<Link, String> {
+    async fn launch(&mut self, token: Token, launch: &Launch) -> Result<Kept, String> {
         let charge = self.launcher.charge(token, launch)?;
-        if let Some(link) = self.parking.wake(token.slot, &charge).await {
-            return Ok(link);
-        }
-        let launched = self.launcher.launch(&charge).await;
-        launched
-            .map(|(link, _)| link)
-            .map_err(|error| format!("no keeper could be started: {error}"))
+        let warnings = self.launcher.preflight(launch, &charge)?;
+        let link = match self.parking.wake(token.slot, &charge).await {
+            Some(link) => link,
+            None => {
+                let launched = self.launcher.launch(&charge).await;
+                launched.map_err(|error| format!("no keeper could be started: {error}"))?.0
+            }
+        };
+        let mut kept = Kept::new(token, link, self.events.0.clone());
+        kept.warnings = warnings;
+        Ok(kept)
     }
 
     /// Never twice, never an older launch after a newer, and not until those before it are gone.

@@ -69,6 +69,7 @@ pub(crate) struct Daemon {
     last_sample: Instant,
     last_report: Instant,
     newest_pid: Option<u32>,
+    is_on_call: bool,
 }
 
 impl Daemon {
@@ -118,6 +119,7 @@ impl Daemon {
             last_sample: Instant::now(),
             last_report: Instant::now(),
             newest_pid: None,
+            is_on_call: config.is_on_call,
         };
         daemon.adopt()?;
         daemon.ports.refresh(|_| false);
@@ -139,7 +141,7 @@ impl Daemon {
     fn adopt(&mut self) -> io::Result<()> {
         for (token, link) in self.launcher.find_keepers()? {
             if let Some(link) = link {
-                tracing::info!(%token, "adopted a keeper");
+                tracing::info!(slot = %token, "adopted a keeper");
                 self.kept.push(Kept::new(token, link, self.events.0.clone()));
             } else {
                 // Unreported, it counts as lost with the node. Only its strays are left to end.
@@ -153,9 +155,7 @@ impl Daemon {
     pub async fn run(mut self) {
         let mut samples = interval(SAMPLE_EVERY);
         samples.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while !self.orders.retire
-            || self.kept.iter().any(|kept| kept.has_keeper() || !kept.is_gone())
-        {
+        while !self.may_exit() {
             let event = tokio::select! {
                 event = self.events.1.recv() => event,
                 _ = samples.tick() => None,
@@ -174,6 +174,16 @@ impl Daemon {
         }
         self.launcher.shared_memory.keep_only(|_| false);
         self.launcher.removals.join_all().await;
+    }
+
+    fn may_exit(&self) -> bool {
+        // A controller that retires does not wait for its last orders to arrive.
+        const MISSED_AFTER: Duration = Duration::from_secs(3);
+        let has_missed_it = self.is_on_call
+            && self.orders.runs.is_empty()
+            && self.vigils.alone_for() >= MISSED_AFTER;
+        (self.orders.retire || has_missed_it)
+            && self.kept.iter().all(|kept| !kept.has_keeper() && kept.is_gone())
     }
 
     fn sample(&mut self, is_tick: bool) {
