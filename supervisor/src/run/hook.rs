@@ -11,6 +11,7 @@ use std::{env, fs};
 use ringkeeper_host::Home;
 use ringkeeper_host::process::text_variables;
 use ringkeeper_proto::env::{PAGE, PARKED};
+use rustix::process::{getpgid, getppid, setpgid, setsid};
 use serde::Serialize;
 
 use super::line::Contents;
@@ -93,7 +94,17 @@ pub fn run(home: &Home, args: Args) -> Result<(), Failure> {
     if let Some(folder) = folder {
         command.current_dir(folder);
     }
+    begin_session();
     Err(Failure::failed(format_args!("cannot run {:?}: {}", words[0], command.exec())))
+}
+
+/// As under torchrun. Linux shares the processor out by session, so ranks in one would get less.
+fn begin_session() {
+    // The leader of a group cannot, so we first step into our parent's.
+    let stepped_out = getpgid(getppid()).and_then(|group| setpgid(None, Some(group)));
+    if stepped_out.and_then(|()| setsid()).is_err() {
+        let _ = setpgid(None, None);
+    }
 }
 
 /// Whether the hook is sure to run before anything else: options such as `-I` would keep it out.

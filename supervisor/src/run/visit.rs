@@ -166,8 +166,15 @@ async fn go_back(home: &Home) -> Result<(), Failure> {
     let mut change = Change::begin(home).await?;
     let Some(before) = change.old.before_visit.clone() else { return Ok(()) };
     let node = Lock::holder(&home.node_lock(&change.old.machine()));
-    let below = node.map_or_else(Vec::new, |node| process::descendants(node.pid));
+    let below = node.as_ref().map_or_else(Vec::new, |node| process::descendants(node.pid));
     let below: Vec<_> = below.into_iter().filter_map(Identity::of).collect();
+    // Each daemon would revive the other, so the node does not get to see the controller go.
+    if let Some((node, controller)) = node.zip(Lock::holder(&home.controller_lock())) {
+        node.signal(Signal::STOP);
+        controller.signal(Signal::TERM);
+        let _ = timeout(WITHIN, controller.ended()).await;
+        [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| node.signal(signal));
+    }
     change.new = *before;
     change.apply_and_stop().await?;
     // Keepers would wait for another daemon, and their ranks with them.

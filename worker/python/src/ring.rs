@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use ringkeeper_worker::{Abort, Reporter, Ring, RingError, Worker};
+use ringkeeper_worker::{Abort, Communicator, Reporter, Ring, RingError, Worker};
 
 /// Set once this process has turned to the supervisor.
 pub static REPORTER: OnceLock<Reporter> = OnceLock::new();
@@ -78,6 +78,16 @@ fn drive(ring: &mut Ring, attempt: &Py<PyAny>) -> Result<Py<PyAny>, Failure> {
         Ok::<_, Failure>(ring.barrier()?)
     })();
     call("close")?;
+    if worked.is_err() && ring.check().is_ok() {
+        keep_connections_until_exit(ring).map_err(Failure)?;
+    }
     worked?;
     call("result")
+}
+
+/// Python takes seconds to exit. Were the ring to break before that, it would seem to have broken
+/// with every rank alive.
+fn keep_connections_until_exit(ring: &mut Ring) -> PyResult<()> {
+    std::mem::forget(std::mem::replace(&mut **ring, Communicator::alone(Abort::new()?)));
+    Ok(())
 }

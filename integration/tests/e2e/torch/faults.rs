@@ -28,14 +28,14 @@ fn parked(lab: &Lab, ranks: &[u32]) -> Vec<u32> {
 #[test]
 fn each_fault_names_its_rank_and_the_result_is_undisturbed() {
     let lab = Lab::new();
-    let mut command = run(&lab, "--nproc-per-node 3 --max-restarts 4 --collective-timeout 2s");
-    command.arg(script("counting.py"));
+    let mut command = run(&lab, "--nproc-per-node 3 --max-restarts 4");
+    command.args(["--silent-timeout=2s", "--collective-timeout=4s"]).arg(script("counting.py"));
     let mut up = lab.spawn(command);
 
     // Saving is no fault, though it keeps the others waiting past their timeout.
     let pids = await_steps(&lab, &up, 0);
     lab.write("save-1", "");
-    up.await_text("waiting for rank 1");
+    up.await_text("the ring has waited over 5.0 s for rank 1");
     lab.write("disk-is-back", "");
     assert_eq!(await_steps(&lab, &up, 0), pids);
 

@@ -12,12 +12,14 @@ import json
 import os
 import select
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any
 
 _RECIPE_VERSION = 1
 #: What must be free for each rank of the node. A copy with torch takes about 0.4 GiB.
 _SPARE_BYTES = 1 << 30
+_STORE_WITHIN = 0.5
 #: These differ between launches, and are read when they are used, not at import.
 _PER_LAUNCH = ("MASTER_", "TORCHELASTIC_", "RINGKEEPER_", "NCCL_RAS_ADDR")
 
@@ -69,6 +71,21 @@ def park() -> None:
         sys.stderr.write(f"ringkeeper: this restart is cold, since {obstacle}\n")
         os.execvpe(command[0], command, wanted)
     _assign({key: wanted.get(key) for key in {*original, *wanted} if key.startswith(_PER_LAUNCH)})
+    if os.environ["RANK"] != "0" and "torch" in sys.modules:
+        _await_store()
+
+
+def _await_store() -> None:
+    """torch waits about half a second after a refused connection, longer than all else takes."""
+    import socket
+
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    deadline = time.monotonic() + _STORE_WITHIN
+    while time.monotonic() < deadline:
+        try:
+            return socket.create_connection(address, _STORE_WITHIN).close()
+        except OSError:
+            time.sleep(0.005)
 
 
 def _find_difference(original: Mapping[str, str], wanted: Mapping[str, str]) -> str | None:
