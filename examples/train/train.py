@@ -27,6 +27,11 @@ def batch(step: int, ring: ringkeeper.Ring) -> tuple[torch.Tensor, torch.Tensor]
     return inputs, inputs.std(dim=1, keepdim=True) + inputs[:, :1] * inputs[:, 1:2]
 
 
+def digest(model: nn.Module) -> str:
+    weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
+    return hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
+
+
 def train(ring: ringkeeper.Ring, options: argparse.Namespace) -> None:
     """Called again after each fault, with a new default process group."""
     torch.manual_seed(1)
@@ -57,11 +62,9 @@ def train(ring: ringkeeper.Ring, options: argparse.Namespace) -> None:
                 }
                 checkpoints.save(step, state)
                 if ring.rank == 0:
-                    print(f"step {step}: loss {loss.item():.5f}")
-
-    if ring.rank == 0:
-        weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
-        print(f"weights: {hashlib.sha256(repr(weights).encode()).hexdigest()[:16]}")
+                    print(
+                        f"step {step}: loss {loss.item():.5f}, weights {digest(model)}"
+                    )
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use ringkeeper_integration::process::{freeze, kill, thaw};
-use ringkeeper_integration::{Lab, program, repository};
+use ringkeeper_integration::process::{kill, terminate};
+use ringkeeper_integration::{Lab, program, repository, wait_for};
 
 use super::{await_fault, finish, run, script};
 
@@ -36,31 +36,35 @@ fn states_come_back_as_they_were_saved() {
 fn the_example_keeps_its_survivor_and_ends_with_the_undisturbed_weights() {
     let lab = Lab::new();
     install(&lab);
-    let start = |store: &str| {
+    let start = |store: &str, steps: &str| {
         let mut command = run(&lab, "--nproc-per-node 2 --no-warm-restart --silent-timeout 30s");
         command.arg(repository("examples/train/train.py")).env("PYTHONPATH", lab.path("site"));
-        command.args(["--steps", "600", "--save-every", "10", "--store", store]);
+        command.args(["--steps", steps, "--save-every", "10", "--store", store]);
         lab.spawn(command)
     };
-    let weights = |terminal: String| {
-        terminal.lines().find(|line| line.starts_with("weights: ")).expect("a hash").to_owned()
-    };
 
-    let mut up = start("disturbed");
-    let job = lab.await_job("a checkpoint", |job| job.checkpoint.is_some());
-    let pids = job.pids();
-    // Or else the job might finish between our looking and our striking.
-    freeze(pids[1]);
+    let mut up = start("disturbed", "1000000000");
+    let pids = lab.await_job("a checkpoint", |job| job.checkpoint.is_some()).pids();
     kill(pids[0]);
-    thaw(pids[1]);
     assert_eq!(await_fault(&lab, 0, &[]).blame(), ("rank-exited", vec![(0, pids[0])]));
-    assert_eq!(up.await_exit(), Some(0));
-    let terminal = up.terminal();
-    assert_eq!(terminal.matches(&format!("rank 1, pid {}, goes on", pids[1])).count(), 2);
-    assert_eq!(terminal.matches("goes on after step 0\n").count(), 2);
+    let survivor = format!("rank 1, pid {}, goes on after step ", pids[1]);
+    let restored: u64 = wait_for("the survivor to restore", || {
+        up.terminal().split(&survivor).nth(2)?.split_once('\n')?.0.parse().ok()
+    });
+    assert!(restored > 0);
+    // The replacement's own, which is the last: the rank before it may have got that far too.
+    let step = restored + 20;
+    let report = wait_for("steps after the fault", || {
+        let terminal = up.terminal();
+        let (before, after) = terminal.rsplit_once("rank 0, pid ")?;
+        let line = after.split_once(&format!("\nstep {step}: "))?.1.split_once('\n')?.0;
+        before.contains("rank 0, pid ").then(|| format!("step {step}: {line}"))
+    });
     assert_eq!(lab.faults().len(), 1);
+    terminate(up.pid());
+    assert_eq!(up.await_exit(), Some(1));
 
-    let mut undisturbed = start("undisturbed");
+    let mut undisturbed = start("undisturbed", &step.to_string());
     assert_eq!(undisturbed.await_exit(), Some(0));
-    assert_eq!(weights(terminal), weights(undisturbed.terminal()));
+    assert!(undisturbed.terminal().contains(&report), "{report}");
 }
