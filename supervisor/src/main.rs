@@ -1,5 +1,6 @@
 //! The `supervisor` binary: arguments, wiring and printing.
 
+mod baseline;
 mod checkpoint;
 mod client;
 mod commands;
@@ -14,6 +15,7 @@ mod paint;
 mod print;
 mod remote_logs;
 mod run;
+mod tune;
 mod up;
 
 use std::process::ExitCode;
@@ -74,6 +76,12 @@ enum Command {
     Doctor(doctor::Args),
     /// Diagnose logs and RAS output
     Explain(explain::Args),
+    /// Measure the fabric's bandwidth, or import a run of nccl-tests
+    Baseline(Box<baseline::Args>),
+    /// Choose the algorithm and protocol of each collective
+    Tune(tune::Args),
+    #[command(hide = true)]
+    Measure(baseline::rank::Args),
     /// Validate job files without running them
     Check(check::Args),
     /// Write a commented supervisor.toml
@@ -114,6 +122,9 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Drill(args) => block_on(drill::run(&home()?, args)),
         Command::Doctor(args) => block_on(doctor::run(&home()?, args)),
         Command::Explain(args) => explain::run(args),
+        Command::Baseline(args) => block_on(baseline::run(&home()?, *args)),
+        Command::Tune(args) => tune::run(args),
+        Command::Measure(args) => baseline::rank::run(args),
         Command::Check(args) => check::run(&home()?, args),
         Command::Init(args) => init::run(args),
         Command::Checkpoint(args) => checkpoint::run(args),

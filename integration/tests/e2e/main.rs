@@ -15,6 +15,7 @@ mod lifetime;
 mod machines;
 mod nccl;
 mod observing;
+mod performance;
 mod placement;
 mod sdk_ranks;
 mod serving;

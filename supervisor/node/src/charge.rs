@@ -18,6 +18,7 @@ use crate::owners::identity;
 use crate::token::Token;
 
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
+const TUNER: &str = "NCCL_TUNER_PLUGIN";
 
 type Variables = BTreeMap<String, String>;
 
@@ -41,6 +42,7 @@ impl Launcher {
                 scratch = memory.as_ref().map(|memory| memory.join(format!("launch-{token}")));
                 own.extend(memory.map(|memory| (env::SHARED_MEMORY.into(), text(&memory))));
                 self.equip(&mut own, launch.container.is_none().then_some(&outside), launch);
+                self.add_tuner(&mut own)?;
                 container = self.contain(token, launch, &command, &own, &outside, &folder)?;
                 format!("rank-{}", slot.rank)
             }
@@ -122,6 +124,19 @@ impl Launcher {
                 own.entry(name.into()).or_insert(value);
             }
         }
+    }
+
+    /// One untuned rank would choose another algorithm than its peers, and NCCL would hang.
+    fn add_tuner(&self, own: &mut Variables) -> Result<(), String> {
+        if !own.contains_key(ringkeeper_tuning::VARIABLE) {
+            return Ok(());
+        } else if let Some(plugin) = &self.plugin {
+            own.entry(TUNER.into()).or_insert(text(plugin));
+        } else if self.has_gpus {
+            let fix = "put libringkeeper_nccl_plugin.so beside its `supervisor`";
+            return Err(format!("the job is tuned, and this node has no plugin; {fix}"));
+        }
+        Ok(())
     }
 
     fn contain(

@@ -17,8 +17,9 @@ use tokio::time::timeout;
 
 use self::afar::Afar;
 use self::narrator::Narrator;
-use self::setup::Setup;
+pub use self::setup::Setup;
 use self::terminal::Terminal;
+use crate::baseline;
 use crate::client::{Client, has_ended};
 use crate::daemons::SECRET_VARIABLES;
 use crate::failure::Failure;
@@ -52,6 +53,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let jobs = client.status(false).await?.jobs;
     if !jobs.iter().any(|other| other.name == job.spec().name && !has_ended(other)) {
         job.check_port().map_err(Failure::bad_input)?;
+        baseline::gate(home, &job, &settings).await?;
     }
 
     let (mut interrupts, mut terminations) =

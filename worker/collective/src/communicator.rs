@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
 use ringkeeper_page::{Function, Signature, Tally};
+use ringkeeper_tuning::{Algorithm, Policy};
 
 use crate::abort::Deadline;
 use crate::nccl::{Kernel, NcclRing};
@@ -44,13 +45,14 @@ impl Communicator {
         if rank >= size {
             return Err(Error::Usage(format!("a ring of {size} has no rank {rank}")));
         }
+        let policy = Policy::from_env().map_err(|error| Error::Usage(error.to_string()))?;
         let links = tcp::form(listener, rank, addresses, secret, &abort)?;
-        Ok(Self::new(rank, size, Tcp::new(rank, links), abort))
+        Ok(Self::new(rank, size, Tcp::new(rank, links, policy), abort))
     }
 
     /// A ring of one, which needs no network.
     pub fn alone(abort: Abort) -> Self {
-        Self::new(0, 1, Tcp::new(0, Vec::new()), abort)
+        Self::new(0, 1, Tcp::new(0, Vec::new(), Policy::default()), abort)
     }
 
     fn new(rank: usize, size: usize, tcp: Tcp, abort: Abort) -> Self {
@@ -80,6 +82,11 @@ impl Communicator {
     #[must_use]
     pub fn with_deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
+    }
+
+    /// Chooses algorithms over TCP by this, in place of the job's policy. All ranks must do alike.
+    pub fn tune(&mut self, policy: Policy) {
+        self.tcp.policy = policy;
     }
 
     pub fn rank(&self) -> usize {
@@ -231,7 +238,8 @@ impl Communicator {
         if let Some(tally) = &mut self.tally {
             tally.enter(signature);
         }
-        let call = Call { signature, abort: &self.abort, deadline: Deadline::after(self.deadline) };
+        let (abort, deadline) = (&self.abort, Deadline::after(self.deadline));
+        let call = Call { signature, algorithm: Algorithm::OneShot, abort, deadline };
         collective(&mut self.tcp, self.nccl.as_mut(), call).map_err(|error| self.fail(error))?;
         if let Some(tally) = &mut self.tally {
             tally.finish(signature);

@@ -32,7 +32,8 @@ pub use error::Error;
 pub use half::{bf16, f16};
 pub use nccl::{Nccl, NcclId};
 pub use ringkeeper_page::Signature;
+pub use ringkeeper_tuning::Policy;
 pub use sum::Summable;
 
 /// The version of the wire format, which all ranks of a ring must share.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;

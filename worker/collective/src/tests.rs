@@ -80,6 +80,31 @@ fn sums_are_taken_in_rank_order_whatever_the_length_and_the_place() {
 }
 
 #[test]
+fn both_algorithms_give_the_same_bits() {
+    on_each(ring(3), |mut ring| {
+        for count in [0, 2, 70_000, 3 * ROUND_BYTES / size_of::<f32>() + 1] {
+            let [one_shot, two_shot] = ["one-shot", "two-shot"].map(|algorithm| {
+                ring.tune(format!("3x1 all-reduce {algorithm}").parse().unwrap());
+                let mut data: Vec<_> = (0..count).map(|index| term(ring.rank(), index)).collect();
+                ring.all_reduce(&mut data).unwrap();
+                data
+            });
+            assert!(one_shot == two_shot, "{count} elements");
+        }
+    });
+}
+
+#[test]
+fn ranks_that_are_tuned_differently_get_an_error_and_no_data() {
+    let mut ranks = ring(3);
+    ranks[2].tune("3x1 all-reduce two-shot".parse().unwrap());
+    on_each(&mut ranks, |ring| {
+        let error = ring.all_reduce(&mut [1.0_f32; 9]).unwrap_err().to_string();
+        assert!(error.ends_with("all ranks must have the same RINGKEEPER_TUNING"), "{error}");
+    });
+}
+
+#[test]
 fn gathers_and_broadcasts_deliver_every_byte() {
     for size in [1, 3] {
         on_each(ring(size), |mut ring| {

@@ -1,4 +1,5 @@
-//! The NCCL profiler plugin: it counts the collectives of a program that knows nothing of us.
+//! The NCCL plugin: it counts the collectives of a program that knows nothing of us, and its
+//! `tuner` chooses their algorithms.
 //!
 //! A collective is entered when its kernel starts on the GPU, and finished when the kernel has
 //! ended on every channel. Being enqueued counts for nothing, so a rank whose GPU never reaches the
@@ -12,6 +13,7 @@ mod abi;
 mod handle;
 #[cfg(test)]
 mod tests;
+mod tuner;
 mod watch;
 
 use std::ffi::CStr;

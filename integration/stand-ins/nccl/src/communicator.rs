@@ -11,6 +11,7 @@ use crate::collective::{Collective, FUNCTIONS};
 use crate::driver::{self, Stream};
 use crate::mesh::{GLANCE, Mesh, UniqueId};
 use crate::profiler::{Call, Handle, Profiler};
+use crate::tuner::Tuner;
 use crate::{IN_PROGRESS, SUCCESS, Status, ras};
 
 const CHANNELS: u8 = 2;
@@ -37,6 +38,7 @@ pub struct Formed {
     pub hash: u64,
     pub mesh: Mesh,
     profiler: Option<Profiler>,
+    tuner: Option<Tuner>,
 }
 
 impl Communicator {
@@ -54,7 +56,9 @@ impl Communicator {
             let profiler = plugin.and_then(|path| {
                 Profiler::load(path.as_ref(), crate::version(), id.hash(), name.as_deref(), place)
             });
-            self.formed.get_or_init(|| Formed { hash: id.hash(), mesh, profiler });
+            let tuner = env::var_os("NCCL_TUNER_PLUGIN");
+            let tuner = tuner.and_then(|path| Tuner::load(path.as_ref(), self.size));
+            self.formed.get_or_init(|| Formed { hash: id.hash(), mesh, profiler, tuner });
             Ok(())
         })
     }
@@ -69,6 +73,7 @@ impl Communicator {
         let sequence = self.counts[collective.function as usize].fetch_add(1, SeqCst);
         self.job(sequence.is_multiple_of(SLOW_LAUNCHES), move || {
             let formed = self.formed.get().expect("a communicator that has formed");
+            formed.tuner.iter().for_each(|tuner| tuner.ask(&collective));
             let call = Call {
                 sequence,
                 function: FUNCTIONS[collective.function as usize],
@@ -135,6 +140,7 @@ impl Communicator {
         if let Some(profiler) = self.formed.get().and_then(|formed| formed.profiler.as_ref()) {
             profiler.finalize();
         }
+        self.formed.get().iter().flat_map(|formed| &formed.tuner).for_each(Tuner::destroy);
         self.ended.store(true, SeqCst);
         SUCCESS
     }

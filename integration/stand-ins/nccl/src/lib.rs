@@ -1,7 +1,7 @@
 //! A stand-in for `libnccl.so.2`, for tests. It moves real bytes between processes over loopback.
 //!
 //! Like the real one, it hangs on a peer that is frozen or in another collective, returns "in
-//! progress", leaves garbage after an abort, calls the profiler plugin and answers RAS. A call that
+//! progress", leaves garbage after an abort, calls the plugins and answers RAS. A call that
 //! breaks NCCL's rules panics, which ends the process.
 //!
 //! | variable | effect |
@@ -18,6 +18,7 @@ mod driver;
 mod mesh;
 mod profiler;
 mod ras;
+mod tuner;
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::{env, ptr};

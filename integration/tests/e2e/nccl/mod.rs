@@ -40,7 +40,7 @@ impl Gpus {
 }
 
 /// A folder with the stand-ins under the real libraries' names.
-fn stand_ins(lab: &Lab) -> PathBuf {
+pub fn stand_ins(lab: &Lab) -> PathBuf {
     let folder = lab.path("lib");
     if fs::create_dir(&folder).is_ok() {
         for (name, stand_in) in

@@ -159,6 +159,10 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
         // NCCL then fails where it would have fallen back to sockets.
         env.entry("NCCL_NET".into()).or_insert(Template::from_text("IB"));
     }
+    let performance = performance::read(root.table("performance")?, folder)?;
+    if let Some(tuning) = &performance.tuning {
+        env.entry(ringkeeper_tuning::VARIABLE.into()).or_insert(Template::from_text(tuning));
+    }
     let store = match root.table("checkpoint")?.only(&["store"])?.read("store", store)? {
         Some(url) if url.contains("://") => url,
         Some(relative) => folder.join(relative).display().to_string(),
@@ -182,7 +186,7 @@ fn spec(root: &Table, setting: &Setting) -> Result<JobSpec, SpecError> {
         restart_budget: restarts("budget")?.unwrap_or(5),
         checkpoint_store: store,
         serve,
-        performance: performance::read(root.table("performance")?, folder)?,
+        performance,
         container: container::read(root, folder)?,
         memory_floor: root
             .table("memory")?

@@ -1,10 +1,11 @@
 //! The one thing that ranks do on the wire: each sends every other a frame, and takes one from it.
 //!
-//! A frame is the collective's signature and then a payload, whose length follows from the
-//! signature. Ranks with nothing to say send a frame too, so every rank sees every mismatch.
+//! A frame is the collective's signature, its algorithm and then a payload, whose length follows
+//! from those. Ranks with nothing to say send a frame too, so every rank sees every mismatch.
 
 use std::io::{IoSlice, IoSliceMut};
 
+use ringkeeper_tuning::VARIABLE;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, readv};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
@@ -12,7 +13,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use super::{Call, Link};
 use crate::{Element, Error, Signature};
 
-type Header = [[u8; 8]; 2];
+type Header = [[u8; 8]; 3];
 const HEADER_BYTES: usize = size_of::<Header>();
 
 /// `outgoing` and `incoming` have a payload for each rank in order. This rank's own is skipped.
@@ -33,8 +34,8 @@ pub fn exchange<'a, 'b, T: Element>(
 
     loop {
         // Sending comes first, so that peers get our signature even if theirs ends this call.
-        transfers.iter_mut().try_for_each(|transfer| transfer.send(call.signature))?;
-        transfers.iter_mut().try_for_each(|transfer| transfer.receive(call.signature))?;
+        transfers.iter_mut().try_for_each(|transfer| transfer.send(call))?;
+        transfers.iter_mut().try_for_each(|transfer| transfer.receive(call))?;
         transfers.retain(|transfer| !transfer.awaited().is_empty());
         if transfers.is_empty() {
             return Ok(());
@@ -66,11 +67,12 @@ impl<'a> Transfer<'a> {
         events
     }
 
-    fn send(&mut self, ours: Signature) -> Result<(), Error> {
+    fn send(&mut self, call: Call) -> Result<(), Error> {
         if !self.awaited().contains(PollFlags::OUT) {
             return Ok(());
         }
-        let header: Header = ours.to_words().map(u64::to_le_bytes);
+        let [first, second] = call.signature.to_words();
+        let header: Header = [first, second, call.algorithm as u64].map(u64::to_le_bytes);
         let (in_header, in_payload) = position(self.sent);
         let rest = [&header.as_flattened()[in_header..], &self.outgoing[in_payload..]];
         let nothing_else = &mut SendAncillaryBuffer::default();
@@ -82,7 +84,7 @@ impl<'a> Transfer<'a> {
         Ok(())
     }
 
-    fn receive(&mut self, ours: Signature) -> Result<(), Error> {
+    fn receive(&mut self, call: Call) -> Result<(), Error> {
         if !self.awaited().contains(PollFlags::IN) {
             return Ok(());
         }
@@ -95,11 +97,23 @@ impl<'a> Transfer<'a> {
             Ok(bytes) => self.received += bytes,
             Err(error) => self.unless_transient(error)?,
         }
-        let theirs = Signature::from_words(self.header.map(u64::from_le_bytes));
-        if self.received >= HEADER_BYTES && theirs != ours {
-            return Err(Error::Mismatch { peer, ours, theirs });
+        if self.received >= HEADER_BYTES { self.compare(call) } else { Ok(()) }
+    }
+
+    fn compare(&self, call: Call) -> Result<(), Error> {
+        let [first, second, algorithm] = self.header.map(u64::from_le_bytes);
+        let (peer, ours) = (self.link.peer, call.signature);
+        if [first, second] != ours.to_words() {
+            Err(Error::Mismatch { peer, ours, theirs: Signature::from_words([first, second]) })
+        } else if algorithm != call.algorithm as u64 {
+            Err(Error::Usage(format!(
+                "this rank runs {ours} as {} and rank {peer} does not; \
+                 all ranks must have the same {VARIABLE}",
+                call.algorithm
+            )))
+        } else {
+            Ok(())
         }
-        Ok(())
     }
 
     fn unless_transient(&self, error: Errno) -> Result<(), Error> {
@@ -113,4 +127,35 @@ impl<'a> Transfer<'a> {
 /// How far `bytes` of a frame reach into its header and into its payload.
 fn position(bytes: usize) -> (usize, usize) {
     (bytes.min(HEADER_BYTES), bytes.saturating_sub(HEADER_BYTES))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{Shutdown, TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use ringkeeper_tuning::Algorithm;
+
+    use super::*;
+    use crate::Abort;
+    use crate::abort::Deadline;
+
+    #[test]
+    fn a_frame_is_taken_only_if_its_header_is_ours_and_it_is_whole() {
+        let (listener, abort) = (TcpListener::bind("127.0.0.1:0").unwrap(), Abort::new().unwrap());
+        let (signature, algorithm) = (Signature::BARRIER, Algorithm::OneShot);
+        let [first, second] = signature.to_words();
+        let frame = [first, second, algorithm as u64, 7].map(u64::to_le_bytes).concat();
+        ringkeeper_mangle::survives(&[&frame], 300, 4096, |bytes| {
+            let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            peer.write_all(bytes).and_then(|()| peer.shutdown(Shutdown::Write)).unwrap();
+            let links = [Link { peer: 0, socket: listener.accept().unwrap().0 }];
+            let deadline = Deadline::after(Duration::from_secs(60));
+            let call = Call { signature, algorithm, abort: &abort, deadline };
+            let taken = exchange(&links, call, [&[][..]], [&mut [0_u8; 8][..]]);
+            let is_sound = bytes.len() >= frame.len() && bytes.starts_with(&frame[..HEADER_BYTES]);
+            assert_eq!(taken.is_ok(), is_sound, "{taken:?}");
+        });
+    }
 }

@@ -2,6 +2,9 @@
 //!
 //! A ring algorithm starts each part of a buffer at a different rank, so an element's sum would
 //! depend on its place. Here every term goes straight to the rank that adds it up.
+//!
+//! An all-reduce takes one step or two, as the policy says. One has the least latency, and two move
+//! the fewest bytes, as few as a ring. Their results are the same to the bit.
 
 mod exchange;
 mod form;
@@ -13,14 +16,13 @@ use std::ops::Range;
 
 use exchange::exchange;
 pub use form::form;
+use ringkeeper_tuning::{Algorithm, Policy};
 
 use crate::abort::Deadline;
 use crate::{Abort, Element, Error, Signature, Summable, sum};
 
 /// The most that a reduction takes from one peer before it adds, so that it adds from the cache.
 pub const ROUND_BYTES: usize = 256 * 1024;
-/// Up to here, saving a round trip is worth sending every peer the whole buffer.
-const SMALL_BYTES: usize = 32 * 1024;
 
 /// The connection to one peer.
 pub struct Link {
@@ -32,6 +34,7 @@ pub struct Link {
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub signature: Signature,
+    pub algorithm: Algorithm,
     pub abort: &'a Abort,
     pub deadline: Deadline,
 }
@@ -42,12 +45,13 @@ pub struct Tcp {
     links: Vec<Link>,
     /// Where the peers' terms arrive. `f32` has the strictest alignment of the elements.
     inbox: Vec<f32>,
+    pub policy: Policy,
 }
 
 impl Tcp {
-    pub fn new(rank: usize, links: Vec<Link>) -> Self {
+    pub fn new(rank: usize, links: Vec<Link>, policy: Policy) -> Self {
         let inbox = vec![0.0; (links.len() + 1) * ROUND_BYTES / size_of::<f32>()];
-        Self { rank, links, inbox }
+        Self { rank, links, inbox, policy }
     }
 
     fn size(&self) -> usize {
@@ -55,8 +59,9 @@ impl Tcp {
     }
 
     pub fn all_reduce<T: Summable>(&mut self, call: Call, data: &mut [T]) -> Result<(), Error> {
-        // Between two ranks, sending everything once is no more than sending half of it twice.
-        if self.size() <= 2 || size_of_val(data) <= SMALL_BYTES {
+        let algorithm = self.policy.for_tcp(self.size() as u32, size_of_val(data) as u64);
+        let call = Call { algorithm, ..call };
+        if algorithm == Algorithm::OneShot {
             rounds::<T>(data.len(), 1)
                 .try_for_each(|round| self.sum_everywhere(call, &mut data[round]))
         } else {

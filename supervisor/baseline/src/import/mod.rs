@@ -1,0 +1,189 @@
+//! Makes a baseline of what nccl-tests printed, or wrote with `-J`.
+//!
+//! That program says OK to a run that measured nothing, so each is judged here before it counts.
+
+mod json;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::collections::BTreeMap;
+
+use ringkeeper_fabric::explain::{Cause, Explainer};
+use ringkeeper_tuning::{Collective, Shape};
+
+use crate::{Baseline, Fabric, Machine, Source, Timing, Unfit};
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Unfit(#[from] Unfit),
+    #[error("it holds no results of nccl-tests\nGive the whole output, with its # lines.")]
+    NoResults,
+    #[error("it does not list its ranks\nGive the whole output, with its `# Rank` lines.")]
+    NoRanks,
+    #[error("{0}")]
+    SeparateWorlds(String),
+    #[error("nccl-tests found wrong results in it\nMend the fabric: see `supervisor doctor`.")]
+    WrongResults,
+    #[error("its nodes have unequal numbers of ranks, as no job's do\nRun it with equally many.")]
+    Uneven,
+    #[error(
+        "it does not say which collective it ran\n\
+         Add --collective all-reduce, all-gather or reduce-scatter. No other can be imported."
+    )]
+    UnknownCollective,
+    #[error(
+        "its bus bandwidth is not that of {0} on the {1} ranks that it lists\n\
+         Give the whole output of one of those collectives, run without NCCL_TESTS_SPLIT."
+    )]
+    Inconsistent(Collective, u32),
+    #[error("its runs were made on different fabrics: {0}; and {1}\nImport them apart.")]
+    Mixed(String, String),
+}
+
+/// One start of one of nccl-tests' programs.
+#[derive(Debug, Default)]
+struct Run {
+    /// Such as "all_reduce", if the output says.
+    program: Option<String>,
+    nccl: Option<String>,
+    /// Each rank's host and GPU.
+    ranks: BTreeMap<u32, (String, String)>,
+    rows: Vec<Row>,
+    has_wrong_results: bool,
+}
+
+/// The result out of place, or in place.
+#[derive(Debug)]
+struct Row {
+    bytes: u64,
+    reduces: bool,
+    micros: f64,
+    algorithm_bandwidth: f64,
+    bus_bandwidth: f64,
+}
+
+/// Gathers any number of runs on one fabric. Repeated ones give the baseline its spread.
+#[derive(Default)]
+pub struct Importer {
+    fabric: Option<Fabric>,
+    samples: BTreeMap<(Collective, u64), Vec<f64>>,
+}
+
+impl Importer {
+    /// `collective` is for runs that do not name theirs.
+    pub fn add(&mut self, output: &str, collective: Option<Collective>) -> Result<(), Error> {
+        let output = output.trim_start_matches('\u{feff}');
+        let runs = json::read(output).map_or_else(|| text::read(output), |run| vec![run]);
+        let runs: Vec<_> = runs.into_iter().filter(|run| !run.rows.is_empty()).collect();
+        if runs.is_empty() {
+            return Err(Error::NoResults);
+        }
+        runs.iter().try_for_each(Run::check)?;
+        check_one_world(output)?;
+        runs.iter().try_for_each(|run| self.add_run(run, collective))
+    }
+
+    fn add_run(&mut self, run: &Run, collective: Option<Collective>) -> Result<(), Error> {
+        let fabric = run.fabric()?;
+        let known = self.fabric.get_or_insert_with(|| fabric.clone());
+        if known.shape() != fabric.shape() || !known.differences(&fabric).is_empty() {
+            return Err(Error::Mixed(known.to_string(), fabric.to_string()));
+        }
+        let collective = run.collective(collective)?;
+        for row in run.rows.iter().filter(|row| row.bytes > 0 && row.micros > 0.0) {
+            self.samples.entry((collective, row.bytes)).or_default().push(row.micros);
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Baseline, Error> {
+        let fabric = self.fabric.ok_or(Error::NoResults)?;
+        let ranks = fabric.shape().ranks();
+        let timings = self.samples.iter();
+        let timings = timings.map(|(&(it, bytes), samples)| Timing::of(it, ranks, bytes, samples));
+        Ok(Baseline::new(Source::NcclTests, fabric, timings.collect(), Vec::new())?)
+    }
+}
+
+/// Processes that never met each print a healthy table of their own node.
+fn check_one_world(output: &str) -> Result<(), Error> {
+    let mut explainer = Explainer::default();
+    // Text in memory can always be read.
+    let _ = explainer.read("", output.as_bytes());
+    match explainer.finish().into_iter().find(|it| it.cause == Cause::SeparateWorlds) {
+        Some(it) => Err(Error::SeparateWorlds(format!("{}\n{}", it.summary, it.advice))),
+        None => Ok(()),
+    }
+}
+
+impl Run {
+    fn check(&self) -> Result<(), Error> {
+        match self.ranks.len() {
+            0 => Err(Error::NoRanks),
+            1 => Err(Unfit::OneRank.into()),
+            _ if self.has_wrong_results => Err(Error::WrongResults),
+            _ if self.fastest().bus_bandwidth <= 0.0 => Err(Unfit::NoBandwidth.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// The row that rounding has harmed least.
+    fn fastest(&self) -> &Row {
+        let fastest = self.rows.iter().max_by(|a, b| a.bus_bandwidth.total_cmp(&b.bus_bandwidth));
+        fastest.expect("runs without rows were dropped")
+    }
+
+    fn fabric(&self) -> Result<Fabric, Error> {
+        let mut hosts = BTreeMap::<_, (u32, _)>::new();
+        for (host, gpu) in self.ranks.values() {
+            hosts.entry(host).or_insert((0, gpu)).0 += 1;
+        }
+        let shape = Shape::of(hosts.len() as u32, self.ranks.len() as u32);
+        let shape = shape.filter(|it| hosts.values().all(|host| host.0 == it.ranks_per_node));
+        let machine = |(host, (_, gpu)): (&String, (u32, &String))| Machine {
+            name: host.clone(),
+            processor: Some(gpu.clone()).filter(|gpu| !gpu.is_empty()),
+            ..Machine::default()
+        };
+        Ok(Fabric {
+            transport: "nccl".into(),
+            nccl: self.nccl.clone(),
+            ranks_per_node: shape.ok_or(Error::Uneven)?.ranks_per_node,
+            nodes: hosts.into_iter().map(machine).collect(),
+        })
+    }
+
+    /// A reduction shows which it is by the ratio of its bandwidths. A gather has the ratio of an
+    /// all-to-all, and so must be named.
+    fn collective(&self, given: Option<Collective>) -> Result<Collective, Error> {
+        let (row, ranks) = (self.fastest(), self.ranks.len() as u32);
+        let fits = |collective: &Collective| {
+            let expected = row.algorithm_bandwidth * collective.bus_factor(ranks);
+            (row.bus_bandwidth - expected).abs() <= 0.02 + 0.001 * expected
+        };
+        let named = match &self.program {
+            Some(program) => program.replace('_', "-").parse().ok(),
+            None => given.or_else(|| {
+                let reductions = [Collective::AllReduce, Collective::ReduceScatter];
+                row.reduces.then(|| reductions.into_iter().find(fits).unwrap_or(reductions[0]))
+            }),
+        };
+        let collective = named.ok_or(Error::UnknownCollective)?;
+        Some(collective).filter(fits).ok_or(Error::Inconsistent(collective, ranks))
+    }
+}
+
+/// "all_reduce", from a word such as "./build/all_reduce_perf".
+fn program(word: &str) -> Option<String> {
+    let (name, _) = word.rsplit('/').next()?.split_once("_perf")?;
+    // A host or a folder may be named so too.
+    let kinds = ["reduce", "gather", "scatter", "alltoall", "broadcast", "sendrecv", "hypercube"];
+    kinds.iter().any(|kind| name.contains(kind)).then(|| name.into())
+}
+
+/// "2.30.7", from 23007.
+fn version(code: u64) -> String {
+    format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)
+}

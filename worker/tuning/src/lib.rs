@@ -1,0 +1,18 @@
+//! Chooses a collective's algorithm and protocol.
+//!
+//! Each rank chooses alone, and ranks that differ wait for each other for ever. So a choice depends
+//! only on what all of them share: the [`Policy`], the ring's [`Shape`], the collective and its
+//! size. Nothing here measures, and the arithmetic is that which every processor rounds alike.
+
+mod choice;
+mod model;
+mod policy;
+#[cfg(test)]
+mod tests;
+
+pub use choice::{Algorithm, Choice, Collective, Protocol, Shape};
+pub use model::{Hardware, PROFILES};
+pub use policy::{Policy, PolicyError, Rule};
+
+/// Holds a job's [`Policy`], as text.
+pub const VARIABLE: &str = "RINGKEEPER_TUNING";
