@@ -14,7 +14,7 @@ pub const CLOCK: &str = "clock";
 /// Counts on from the prompt's end. While the file [`HALT`] exists, it halts at [`HALFWAY`].
 pub const COUNT: &str = "count";
 pub const HALT: &str = "halt";
-pub const HALFWAY: usize = 100;
+pub const HALFWAY: usize = 50;
 /// The file in which it leaves its address.
 pub const URL: &str = "engine-url";
 
@@ -53,11 +53,11 @@ fn answer(mut socket: TcpStream, halts: bool) -> io::Result<()> {
                 now().as_nanos().to_string()
             }
             Some(COUNT) => {
-                thread::sleep(Duration::from_millis(if halts && number > HALFWAY {
-                    600_000
-                } else {
-                    50
-                }));
+                // Slow, or a thousand of these threads would have the cores to themselves.
+                let pause = if halts && number > HALFWAY { 600_000 } else { 250 };
+                if token > 1 {
+                    thread::sleep(Duration::from_millis(pause));
+                }
                 format!(" {number}")
             }
             _ => String::new(),

@@ -52,9 +52,8 @@ def add_weights(out: gguf.GGUFWriter, model: str, config: dict[str, Any]) -> Non
     for name, weight in load_file(hf_hub_download(model, "model.safetensors")).items():
         if ".q_proj." in name or ".k_proj." in name:
             # llama.cpp rotates neighbouring rows, where transformers pairs a head's halves.
-            weight = (
-                weight.unflatten(0, (-1, 2, half_head)).transpose(1, 2).flatten(0, 2)
-            )
+            halves = weight.reshape(-1, 2, half_head, weight.shape[1])
+            weight = halves.transpose(1, 2).reshape(weight.shape)
         stored = f"{names.get_name(name.removesuffix('.weight'))}.weight"
         values = weight.float().numpy()
         if values.ndim == 1:
@@ -72,7 +71,7 @@ def main(model: str, path: Path) -> None:
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
-    out.close()  # type: ignore[no-untyped-call]
+    out.close()
     unfinished.rename(path)
 
 
