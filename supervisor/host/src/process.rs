@@ -145,6 +145,17 @@ pub fn newest_pid() -> Option<u32> {
     fs::read_to_string("/proc/loadavg").ok()?.split_ascii_whitespace().last()?.parse().ok()
 }
 
+/// Puts this thread ahead of ranks that saturate the machine, if we are allowed to. What it starts
+/// runs at the usual priority.
+pub fn take_precedence() {
+    const NICENESS: i32 = -10;
+    let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
+    // SAFETY: all zeros is the one valid parameter of this policy, and it outlives the call.
+    if unsafe { libc::sched_setscheduler(0, policy, &std::mem::zeroed()) } == 0 {
+        let _ = rustix::process::setpriority_process(None, NICENESS);
+    }
+}
+
 /// A process that has ended meanwhile needs no signal, so there is no error to report.
 pub fn signal(pid: u32, signal: Signal) {
     if let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw) {

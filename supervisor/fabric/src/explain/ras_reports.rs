@@ -90,6 +90,6 @@ impl RasReports {
     }
 
     fn keep(&mut self, report: Report, start: Position) {
-        self.earlier = mem::replace(&mut self.latest, Some((report, start))).map(|it| it.0);
+        self.earlier = self.latest.replace((report, start)).map(|it| it.0);
     }
 }
