@@ -1,7 +1,5 @@
 //! Picks RAS reports out of a log, and keeps the last two.
 
-use std::mem;
-
 use memchr::memchr_iter;
 
 use super::evidence::Position;
