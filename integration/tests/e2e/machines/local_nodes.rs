@@ -6,20 +6,22 @@ use ringkeeper_integration::Lab;
 
 use super::*;
 
-/// Whether any of the lab's processes has a TCP socket.
-fn uses_tcp(lab: &Lab) -> bool {
+/// On how many TCP ports the lab's processes listen.
+fn open_ports(lab: &Lab) -> usize {
+    const LISTEN: Option<&str> = Some("0A");
     let tables = ["tcp", "tcp6"].map(|it| fs::read_to_string(format!("/proc/net/{it}")));
     let rows = tables.iter().flatten().flat_map(|table| table.lines());
+    let rows = rows.filter(|row| row.split_ascii_whitespace().nth(3) == LISTEN);
     let inodes = rows.filter_map(|row| row.split_ascii_whitespace().nth(9));
     let sockets: Vec<_> = inodes.map(|inode| format!("socket:[{inode}]")).collect();
     let folders =
         lab.processes().into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")));
-    let mut open = folders.flatten().flatten().flat_map(|entry| fs::read_link(entry.path()));
-    open.any(|target| sockets.contains(&target.display().to_string()))
+    let open = folders.flatten().flatten().flat_map(|entry| fs::read_link(entry.path()));
+    open.filter(|target| sockets.contains(&target.display().to_string())).count()
 }
 
 #[test]
-fn local_nodes_share_the_gpus_open_no_port_and_go_with_the_last_job() {
+fn local_nodes_share_the_gpus_open_only_the_dashboard_and_go_with_the_last_job() {
     let lab = Lab::new();
     lab.write(
         "three.toml",
@@ -31,7 +33,7 @@ fn local_nodes_share_the_gpus_open_no_port_and_go_with_the_last_job() {
     for line in ["[rank 0] has 4\n", "[rank 1] has 5\n", "[rank 2] has 6\n"] {
         wait_for(line, || lab.logs().contains(line).then_some(()));
     }
-    assert!(!uses_tcp(&lab));
+    wait_for("one open port", || (open_ports(&lab) == 1).then_some(()));
 
     // While the job lives, its nodes stay as they are.
     succeeded(lab.run(["up", "-d", "three.toml"]));
@@ -45,5 +47,5 @@ fn local_nodes_share_the_gpus_open_no_port_and_go_with_the_last_job() {
     lab.await_running_after(0);
     assert_eq!(node_names(&lab), ["n0"]);
     invite(&lab, &[]);
-    assert!(uses_tcp(&lab));
+    wait_for("the cluster's port too", || (open_ports(&lab) == 2).then_some(()));
 }
