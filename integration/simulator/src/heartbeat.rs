@@ -63,7 +63,7 @@ impl Bench {
 
     fn obey(&mut self) {
         let counters = vec![Counters { entered: 2, finished: 1, ..Counters::default() }];
-        let process = Process { age: ms(1000), counters, ..Process::default() };
+        let process = Process { pid: Some(1), age: ms(1000), counters, ..Process::default() };
         let peer = Peer { silence: ms(50), was_heard: true, hailed_for: ms(1000) };
         for report in &mut self.reports {
             let orders = self.cluster.orders(&report.name);
