@@ -18,8 +18,6 @@ const ROUNDS: u64 = 1001;
 /// Few enough that most rounds are not descheduled.
 const CALLS: u64 = 1000;
 const TARGET_NS: f64 = 200.0;
-/// Each channel adds three calls. Small collectives, where host time matters, use few.
-const FEW_CHANNELS: u8 = 8;
 const NCCL_VERSION: i32 = 23007;
 
 fn main() -> Result<()> {
@@ -34,12 +32,8 @@ fn main() -> Result<()> {
 
     println!("Host time for each collective, median of {ROUNDS} rounds; target {TARGET_NS} ns\n");
     let mut all_met = true;
-    let mut report = |name: &str, nanoseconds: f64, has_target: bool| {
-        let verdict = match nanoseconds <= TARGET_NS {
-            _ if !has_target => "no target",
-            true => "met",
-            false => "MISSED",
-        };
+    let mut report = |name: &str, nanoseconds: f64| {
+        let verdict = if nanoseconds <= TARGET_NS { "met" } else { "MISSED" };
         println!("{name:>22} {nanoseconds:7.1} ns  {verdict}");
         all_met &= verdict != "MISSED";
     };
@@ -51,7 +45,7 @@ fn main() -> Result<()> {
         tally.finish(black_box(signature));
     });
     ensure!(counted_all(), "the page missed a collective");
-    report("the SDK's page", nanoseconds, true);
+    report("the SDK's page", nanoseconds);
     drop(tally);
 
     for channels in [1, 2, 4, 8, 32] {
@@ -66,7 +60,7 @@ fn main() -> Result<()> {
             running.iter().for_each(|&channel| plugin.channel_stopped(channel));
         });
         ensure!(counted_all(), "the plugin missed a collective");
-        report(&format!("plugin, channels: {channels}"), nanoseconds, channels <= FEW_CHANNELS);
+        report(&format!("plugin, channels: {channels}"), nanoseconds);
         plugin.finalize();
     }
     ensure!(all_met, "a target was missed");
