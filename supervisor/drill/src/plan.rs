@@ -110,6 +110,11 @@ impl Scene<'_> {
             }
             Fault::StoreDown => {
                 let store = self.store()?;
+                // Its saves follow its traffic, so their absence afterwards would prove nothing.
+                require(
+                    self.spec.serve.is_none(),
+                    "a server need not save the drill's short requests",
+                )?;
                 let interval = self
                     .saves_every
                     .ok_or("it was not seen to save twice, so no save would fail")?;
