@@ -77,8 +77,8 @@ fn a_server_keeps_the_text_of_the_drills_own_streams() {
     llm::fetch(llm::MODEL);
     let lab = Lab::new();
     fs::copy(repository("examples/llm/job.toml"), lab.path("job.toml")).unwrap();
-    let report = drill(&lab, "job.toml --var port=0 --faults kill,kill-gateway");
-    assert_passed(&report, &["kill recovered", "kill-gateway undisturbed"]);
+    let report = drill(&lab, "job.toml --var port=0 --faults kill,kill-gateway,store-down");
+    assert_passed(&report, &["kill recovered", "kill-gateway undisturbed", "store-down skipped"]);
     assert_eq!(report["throughput"]["unit"], "tokens");
     assert_eq!(report["notes"], serde_json::json!([]), "the text was compared");
 }
