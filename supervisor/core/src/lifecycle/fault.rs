@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Turn;
 use crate::recovery::Attempt;
 use crate::signal::{Ending, Exit};
-use crate::verdict::{Verdict, blame_exits, name_ranks};
+use crate::verdict::{Seen, Verdict, blame_exits, name_ranks};
 use crate::{Culprit, Epoch, Kind, NodeName, Outcome, Phase, Rank, Short, Slot};
 
 /// We act on the first death at once. Others of the same epoch may change the blame for this long.
@@ -27,11 +27,7 @@ pub(super) struct Gathering {
 impl Turn<'_> {
     pub(super) fn recover(&mut self, verdict: Verdict) {
         if self.is_already_blamed(&verdict) {
-            // The same blow felled a rank that was taken for a survivor.
-            let backoff =
-                if let Phase::BackingOff(wait) = self.job.phase { wait } else { Duration::ZERO };
-            self.replan(|_| true, backoff);
-            return self.note_action(self.describe_plan());
+            return self.replace_false_survivors();
         }
 
         let (attempt, recurs, kind) = (self.attempt(verdict.age), verdict.recurs, verdict.kind);
@@ -63,6 +59,31 @@ impl Turn<'_> {
         // The ranks at the ends of a dead link are as good as any.
         let is_sound = |rank| kind == Kind::LinkDown || !culprits.contains(&rank);
         self.replan(|rank| in_place && is_sound(rank), backoff);
+        self.note_action(self.describe_plan());
+    }
+
+    /// A node may end its ranks just as a controller returns, and news of that may come after the
+    /// verdict. Those that never heard of the recovery belong to its incident.
+    pub(super) fn absorb_abandonments(&mut self) -> bool {
+        let Some(faulted) = self.job.open.last().map(|it| it.epoch) else { return false };
+        let is_behind =
+            |seen: &Seen| seen.process.sdk.as_ref().is_some_and(|sdk| sdk.epoch <= faulted);
+        let accounts: BTreeSet<_> =
+            self.scene().known().filter(is_behind).filter_map(Seen::abandonment).collect();
+        let Some(incident) = self.job.open.last_mut().filter(|_| !accounts.is_empty()) else {
+            return false;
+        };
+        incident.evidence.retain(|line| !accounts.contains(line));
+        incident.evidence.extend(accounts);
+        self.replace_false_survivors();
+        true
+    }
+
+    /// The same blow felled ranks that were taken for survivors.
+    fn replace_false_survivors(&mut self) {
+        let backoff =
+            if let Phase::BackingOff(wait) = self.job.phase { wait } else { Duration::ZERO };
+        self.replan(|_| true, backoff);
         self.note_action(self.describe_plan());
     }
 

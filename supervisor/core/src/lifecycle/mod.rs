@@ -126,6 +126,9 @@ impl Turn<'_> {
         if self.job.hold.is_some() {
             return self.advance();
         }
+        if self.absorb_abandonments() {
+            return;
+        }
         if let Some(verdict) = self.scene().judge().or_else(|| self.record_straggler()) {
             return self.recover(verdict);
         }

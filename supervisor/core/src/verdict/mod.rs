@@ -92,6 +92,14 @@ pub(crate) struct Seen<'a> {
     pub process: &'a Process,
 }
 
+impl Seen<'_> {
+    /// Its node's account, if that ended it for want of a controller.
+    pub fn abandonment(self) -> Option<String> {
+        let (node, reason) = (&self.seat.node, &self.process.abandoned.as_ref()?.reason);
+        Some(format!("with no controller, node {node} ended its ranks: {reason}"))
+    }
+}
+
 impl<'a> Scene<'a> {
     pub fn judge(&self) -> Option<Verdict> {
         let judges = [
@@ -111,11 +119,7 @@ impl<'a> Scene<'a> {
             start::timed_out,
         ];
         let mut verdict = judges.iter().find_map(|judge| judge(self))?;
-        let accounts = self.known().filter_map(|seen| {
-            let (node, reason) = (&seen.seat.node, &seen.process.abandoned.as_ref()?.reason);
-            Some(format!("with no controller, node {node} ended its ranks: {reason}"))
-        });
-        verdict.evidence.extend(accounts.collect::<BTreeSet<_>>());
+        verdict.evidence.extend(self.known().filter_map(Seen::abandonment).collect::<BTreeSet<_>>());
         annex::attach(self, &mut verdict);
         Some(verdict)
     }

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use ringkeeper_core::{Command, Epoch, JobState, Kind, NodeState};
+use ringkeeper_core::signal::{Abandonment, Ending, Sdk};
+use ringkeeper_core::{Command, Epoch, Incident, JobState, Kind, NodeState};
 
-use crate::stage::{Stage, name};
+use crate::stage::{Stage, exit, name};
 
 #[test]
 fn a_lost_node_is_replaced_by_an_idle_one_when_its_time_is_up() {
@@ -46,6 +47,32 @@ fn the_controllers_own_pause_counts_against_no_node() {
     stage.now += Duration::from_secs(600);
     stage.pass(5.0);
     assert_eq!(stage.blames(), []);
+}
+
+#[test]
+fn ranks_that_their_node_ended_as_the_controller_returned_make_no_second_incident() {
+    let mut stage = Stage::new(3, "nodes = 3");
+    for rank in 0..3 {
+        stage.rank(rank).sdk = Some(Sdk { epoch: Epoch(1), ready: true, ..Sdk::default() });
+    }
+    stage.pass(1.0);
+    stage.nodes[0].incarnation += 1;
+    stage.nodes[0].processes.clear();
+    stage.pass(0.1);
+    assert_eq!(stage.last_incident().action, "replace rank 0 and re-form the ring, on n0 n1 n2");
+
+    // The reports that showed the others alive were old.
+    let reason = "node n0 was silent".to_owned();
+    for rank in [1, 2] {
+        stage.rank(rank).exit = Some(exit(Ending::Signal(9), true));
+        stage.rank(rank).abandoned =
+            Some(Abandonment { reason: reason.clone(), lost: Some(name(0)), frozen: None });
+    }
+    stage.pass(1.0);
+    assert_eq!(stage.blames(), [(Kind::NodeLost, vec![0])]);
+    let Incident { action, evidence, .. } = stage.last_incident();
+    assert_eq!(action, "restart every rank, on n0 n1 n2");
+    assert_eq!(evidence[1], format!("with no controller, node n1 ended its ranks: {reason}"));
 }
 
 #[test]
