@@ -27,11 +27,9 @@ impl Row {
 
     pub fn print(&self) {
         let Self { name, unit, target, .. } = self;
-        let mut sorted = self.samples.clone();
-        sorted.sort_by(f64::total_cmp);
-        let count = sorted.len();
-        let median = f64::midpoint(sorted[(count - 1) / 2], sorted[count / 2]);
-        let (least, most) = (sorted[0], sorted[count - 1]);
+        let (median, count) = (median(self.samples.clone()), self.samples.len());
+        let least = self.samples.iter().copied().fold(f64::INFINITY, f64::min);
+        let most = self.samples.iter().copied().fold(least, f64::max);
         let verdict = if most <= *target { "met" } else { "MISSED" };
         let digits = if *unit == "ms" { 0 } else { 2 };
         println!(
@@ -39,4 +37,9 @@ impl Row {
              | at most {target} | {verdict} |"
         );
     }
+}
+
+pub fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    f64::midpoint(samples[(samples.len() - 1) / 2], samples[samples.len() / 2])
 }

@@ -14,6 +14,11 @@ pub fn is_errand(job_name: &str) -> bool {
     job_name.starts_with(ERRAND)
 }
 
+/// Durations travel as milliseconds.
+pub fn millis(duration: std::time::Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
 /// Between the gateway and an engine.
 pub mod engine {
     tonic::include_proto!("ringkeeper.engine");
@@ -37,6 +42,17 @@ pub mod node {
 /// Between the command line and the controller.
 pub mod operator {
     tonic::include_proto!("ringkeeper.operator");
+
+    impl Job {
+        pub fn has_ended(&self) -> bool {
+            is_final(&self.state)
+        }
+    }
+
+    /// Whether a run in this state is over for good.
+    pub fn is_final(state: &str) -> bool {
+        matches!(state, "succeeded" | "failed" | "stopped")
+    }
 }
 
 /// Between a rank and its node.

@@ -26,6 +26,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Save a safetensors file as the newest checkpoint, taking the store from any job that uses it
+    #[command(after_help = "Example: supervisor checkpoint import ./checkpoints model.safetensors")]
     Import {
         #[command(flatten)]
         store: Location,
@@ -36,6 +37,7 @@ enum Command {
         step: Option<u64>,
     },
     /// Write the newest whole checkpoint as a safetensors file
+    #[command(after_help = "Example: supervisor checkpoint export ./checkpoints model.safetensors")]
     Export {
         #[command(flatten)]
         store: Location,
@@ -43,10 +45,13 @@ enum Command {
         file: PathBuf,
     },
     /// List the checkpoints, oldest first
+    #[command(after_help = "Example: supervisor checkpoint list ./checkpoints")]
     List(Location),
     /// Read every byte of every checkpoint, and exit with 1 unless all are whole
+    #[command(after_help = "Example: supervisor checkpoint verify s3://bucket/chat")]
     Verify(Location),
     /// Remove old checkpoints and what dead writers left; safe while the job runs
+    #[command(after_help = "Example: supervisor checkpoint gc ./checkpoints --keep 3")]
     Gc {
         #[command(flatten)]
         store: Location,

@@ -55,7 +55,7 @@ impl<'a> Client<'a> {
     /// If that cannot be told, ranks on this machine count as a yes.
     pub async fn has_live_jobs(&self) -> bool {
         match self.status(false).await {
-            Ok(status) => !status.jobs.iter().all(has_ended),
+            Ok(status) => !status.jobs.iter().all(Job::has_ended),
             Err(_) => Settings::load(self.home).is_ok_and(|settings| {
                 let has_keepers = |node: &String| ringkeeper_node::has_keepers(self.home, node);
                 daemons::any_runs(self.home, &settings) && settings.nodes().iter().any(has_keepers)
@@ -229,10 +229,6 @@ fn refused(status: &tonic::Status) -> Failure {
         "the controller refused: {}\nRun this as that user, or set RINGKEEPER_HOME to your own.",
         status.message()
     ))
-}
-
-pub fn has_ended(job: &Job) -> bool {
-    matches!(job.state.as_str(), "succeeded" | "failed" | "stopped")
 }
 
 /// The jobs with that name, or all if none is given.

@@ -9,6 +9,7 @@ mod daemons;
 mod doctor;
 mod drill;
 mod failure;
+mod interrupts;
 mod job_file;
 mod machine;
 mod paint;
@@ -39,6 +40,8 @@ struct Cli {
 }
 
 const AFTER_HELP: &str = "\
+Example: supervisor init llm && supervisor up
+
 State lives in $RINGKEEPER_HOME (default: ~/.local/state/ringkeeper).
 Exit codes: 0 success, 1 the job or the check failed, 2 wrong usage or bad input.";
 
@@ -140,4 +143,14 @@ fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failu
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome
+}
+
+#[test]
+fn the_help_of_every_command_has_an_example() {
+    let mut commands = vec![Cli::command()];
+    while let Some(command) = commands.pop() {
+        let closing = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        assert!(closing.contains("Example"), "{}", command.get_name());
+        commands.extend(command.get_subcommands().filter(|it| !it.is_hide_set()).cloned());
+    }
 }

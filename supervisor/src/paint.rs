@@ -4,7 +4,14 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::sync::LazyLock;
 
+use ringkeeper_host::log::uncoloured;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+/// Colour is for a terminal only, and then unless `NO_COLOR` is set.
+static IS_WANTED: LazyLock<bool> = LazyLock::new(|| {
+    let variable = |name| std::env::var_os(name).unwrap_or_default();
+    io::stdout().is_terminal() && variable("NO_COLOR").is_empty() && variable("TERM") != "dumb"
+});
 
 /// Each is its ANSI code.
 #[derive(Clone, Copy)]
@@ -20,16 +27,14 @@ pub enum Colour {
 }
 
 impl Colour {
-    /// Only on a terminal, and unless `NO_COLOR` is set.
     pub fn on(self, text: impl Display) -> String {
-        static IS_WANTED: LazyLock<bool> = LazyLock::new(|| {
-            let variable = |name| std::env::var_os(name).unwrap_or_default();
-            io::stdout().is_terminal()
-                && variable("NO_COLOR").is_empty()
-                && variable("TERM") != "dumb"
-        });
         if *IS_WANTED { format!("\x1b[{}m{text}\x1b[0m", self as u8) } else { text.to_string() }
     }
+}
+
+/// What a rank printed, with its own colours if ours are shown.
+pub fn output(text: &str) -> String {
+    if *IS_WANTED { text.into() } else { uncoloured(text) }
 }
 
 /// The state of a job, a rank or a node.

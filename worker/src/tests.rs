@@ -22,6 +22,7 @@ use crate::launch::Launch;
 use crate::{Ring, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(60);
+const VENDORS: [&str; 2] = ["cpu", "amd"];
 
 #[derive(Clone)]
 struct Node {
@@ -93,7 +94,7 @@ impl Job {
             page: path(&page),
             address: [127, 0, 0, 1].into(),
         };
-        let worker = Worker::supervised(launch).unwrap();
+        let worker = Worker::supervised(launch).unwrap().with_vendor(VENDORS[rank]);
         let (done, outcome) = mpsc::channel();
         std::thread::spawn(move || done.send(worker.run(work)));
         Rank { page, outcome }
@@ -107,7 +108,8 @@ impl Job {
         self.order(epoch);
         let states =
             self.until(|states| states.iter().all(|it| it.epoch == epoch && it.offer.is_some()));
-        let roster = states.into_iter().filter_map(|state| state.offer).collect();
+        let roster: Vec<_> = states.into_iter().filter_map(|state| state.offer).collect();
+        assert!(roster.iter().map(|offer| &offer.vendor).eq(VENDORS));
         RingOrder { epoch, roster, secret: vec![epoch as u8; 32], transport: "tcp".into() }
     }
 

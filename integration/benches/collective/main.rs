@@ -10,6 +10,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use ringkeeper_integration::table::median;
 
 const ROUNDS: usize = 9;
 const KIB: usize = 1024;
@@ -144,9 +145,4 @@ impl Drop for Rank {
 
 fn words<T: FromStr<Err: std::error::Error + Send + Sync + 'static>>(line: &str) -> Result<Vec<T>> {
     Ok(line.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use ringkeeper_integration::process::{freeze, kill, thaw};
-use ringkeeper_integration::table::{self, Row};
+use ringkeeper_integration::table::{self, Row, median};
 
 use crate::launch::{Launch, Launcher, RANKS, now};
 
@@ -173,9 +173,4 @@ fn private_mebibytes(pid: u32) -> f64 {
 
 fn row(name: &str, unit: &'static str, samples: Vec<f64>, target: f64) {
     Row { name: name.into(), unit, samples, target }.print();
-}
-
-fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    f64::midpoint(samples[(samples.len() - 1) / 2], samples[samples.len() / 2])
 }

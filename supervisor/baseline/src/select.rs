@@ -81,16 +81,33 @@ impl Series {
             let is_deterministic = *choice == Choice::DETERMINISTIC || choice.is_for_tcp();
             choice.serves(self.collective, self.shape) && (is_deterministic || !self.deterministic)
         };
-        let mut best = BTreeMap::new();
+        let mut races: BTreeMap<u64, Vec<(Choice, f64)>> = BTreeMap::new();
         for timing in timings.iter().filter(|it| it.collective == self.collective) {
-            let Some(choice) = timing.forced.filter(may_choose) else { continue };
-            let known = best.entry(timing.bytes).or_insert((choice, timing.micros));
-            if timing.micros < known.1 {
-                *known = (choice, timing.micros);
+            if let Some(choice) = timing.forced.filter(may_choose) {
+                races.entry(timing.bytes).or_default().push((choice, timing.micros));
             }
         }
-        best.into_iter().map(|(bytes, best)| self.row(bytes, best, Basis::Measured)).collect()
+        let (sizes, races): (Vec<_>, Vec<_>) = races.into_iter().unzip();
+        let row = |(bytes, winner)| self.row(bytes, winner, Basis::Measured);
+        sizes.into_iter().zip(winners(&races)).map(row).collect()
     }
+}
+
+/// The quickest of each race, unless it narrowly beat the winner of the races on both sides.
+fn winners(races: &[Vec<(Choice, f64)>]) -> Vec<(Choice, f64)> {
+    /// A busy spell of the machine can account for this much.
+    const FLUKE: f64 = 1.3;
+    let quickest =
+        |race: &Vec<(Choice, f64)>| race.iter().copied().min_by(|a, b| a.1.total_cmp(&b.1));
+    let mut winners: Vec<_> = races.iter().filter_map(quickest).collect();
+    for middle in 1..winners.len().saturating_sub(1) {
+        let [(before, _), (_, best), (after, _)] = [0, 1, 2].map(|it| winners[middle + it - 1]);
+        let is_close = |it: &&(Choice, f64)| it.0 == before && it.1 <= best * FLUKE;
+        if let Some(steady) = races[middle].iter().find(is_close).filter(|_| before == after) {
+            winners[middle] = *steady;
+        }
+    }
+    winners
 }
 
 /// Within a node, across full nodes, and across nodes with one rank each.

@@ -122,3 +122,19 @@ fn measured_algorithms_replace_the_model() {
     assert_eq!(largest_gather.basis, Basis::Fitted);
     assert_eq!(largest_gather.bus_bandwidth().round(), 10.0);
 }
+
+#[test]
+fn a_narrow_win_at_a_single_size_is_taken_for_a_fluke() {
+    let chosen = |tree_in_the_middle| {
+        let timing = |choice: &str, bytes, micros| Timing {
+            forced: choice.parse().ok(),
+            ..Timing::of(AllReduce, 2, bytes, &[micros])
+        };
+        let sizes = [(1000, 12.0), (2000, tree_in_the_middle), (3000, 12.0)];
+        let races =
+            sizes.map(|(bytes, tree)| [timing("ring", bytes, 10.0), timing("tree", bytes, tree)]);
+        let rows = select::from_baseline(&baseline(races.concat()), None);
+        rows.iter().find(|row| row.bytes == 2000).unwrap().choice.to_string()
+    };
+    assert_eq!([9.0, 5.0].map(chosen), ["ring/simple", "tree/simple"]);
+}

@@ -11,8 +11,7 @@ use ringkeeper_proto::operator::{Job, Rank, Status};
 use crate::Fault;
 use crate::record::{Allowance, Blow, Target};
 use crate::sabotage::{Cut, Deed, Link};
-use crate::watch::has_ended;
-use ringkeeper_proto::ERRAND;
+use ringkeeper_proto::is_errand;
 
 /// A longer `timeouts.straggler` is not waited out.
 const LONGEST_STRAGGLE: Duration = Duration::from_secs(10);
@@ -262,8 +261,13 @@ impl Scene<'_> {
     }
 
     fn require_alone(&self, would_suffer: impl Fn(&Job) -> bool) -> Planned<()> {
-        let is_other = |it: &&Job| it.run != self.job.run && !it.name.starts_with(ERRAND);
-        match self.status.jobs.iter().filter(is_other).find(|it| !has_ended(it) && would_suffer(it))
+        let is_other = |it: &&Job| it.run != self.job.run && !is_errand(&it.name);
+        match self
+            .status
+            .jobs
+            .iter()
+            .filter(is_other)
+            .find(|it| !it.has_ended() && would_suffer(it))
         {
             Some(other) => Err(format!("it would touch the job {:?} too", other.name)),
             None => Ok(()),

@@ -22,7 +22,7 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
 use crate::Error;
-use crate::watch::{Lookout, View, controller, has_ended, traffic};
+use crate::watch::{Lookout, View, controller, traffic};
 
 /// What a rank prints when a result that it has checked is wrong.
 const WRONG_RESULT: &str = "WRONG RESULT";
@@ -65,7 +65,8 @@ impl Subject {
         }
         let job = loop {
             let jobs = controller::status(&mut api).await.unwrap_or_default().jobs;
-            if let Some(job) = jobs.into_iter().find(|job| job.name == spec.name && !has_ended(job))
+            if let Some(job) =
+                jobs.into_iter().find(|job| job.name == spec.name && !job.has_ended())
             {
                 break job;
             } else if subject.ending.is_finished() {
@@ -158,7 +159,7 @@ async fn attend(
     let status = up.wait().await.ok();
     // A lone controller leaves with its last job, perhaps before we have heard how that ended.
     lookout.change(|view, _| {
-        if !has_ended(&view.job) {
+        if !view.job.has_ended() {
             (view.job.state, view.job.reason) = ("stopped".into(), last.back().cloned());
         }
     });

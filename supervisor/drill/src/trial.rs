@@ -12,7 +12,7 @@ use crate::record::{Fate, Observations, Sighting, Trial};
 use crate::sabotage::processes::Run;
 use crate::sabotage::{Order, Word};
 use crate::score::answer;
-use crate::watch::{Lookout, View, has_ended, traffic};
+use crate::watch::{Lookout, View, traffic};
 
 /// A verdict that is late is still waited for this long, to tell it from none.
 const OVERTIME: Duration = Duration::from_secs(10);
@@ -80,7 +80,7 @@ impl Umpire<'_> {
                 trial.blows.clear();
                 trial.misfire = Some("the job finished before the fault could tell".into());
             }
-        } else if has_ended(&after) {
+        } else if after.has_ended() {
             trial.fate = Fate::Ended(after.reason.unwrap_or(after.state));
         }
         // Of a job that hangs, it is not known which processes should be there.

@@ -9,10 +9,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use ringkeeper_fabric::ras::{self, Member, Report, Trouble};
+use ringkeeper_proto::millis;
 use ringkeeper_proto::node::{self as pb, ras::Suspect};
 use tokio::sync::oneshot::{self, error::TryRecvError};
-
-use crate::millis;
 
 /// Standing still for this long is worth a look.
 pub(crate) const SUSPICIOUS: Duration = Duration::from_millis(300);

@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use ringkeeper_host::process;
-use ringkeeper_proto::env;
 use ringkeeper_proto::node::exit::How;
 use ringkeeper_proto::node::{self as pb, Process};
 use ringkeeper_proto::rank::{RankState, RingOrder};
+use ringkeeper_proto::{env, millis};
 use rustix::process::Signal;
 use tokio::sync::{mpsc, watch};
 
 use crate::daemon::{Event, News};
 use crate::inquiry::{self, Inquiry};
 use crate::keeper::protocol::{Ending, Exit, Link, Order, State};
+use crate::ports;
 use crate::token::Token;
 use crate::vitals::Vitals;
-use crate::{millis, ports};
 
 /// How long a death stays in reports once nobody wants the process, for blame to weigh it.
 const LINGER: Duration = Duration::from_secs(1);

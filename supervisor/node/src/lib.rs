@@ -60,10 +60,6 @@ pub async fn run(config: Config) -> io::Result<()> {
     Ok(())
 }
 
-fn millis(duration: std::time::Duration) -> u64 {
-    duration.as_millis().try_into().unwrap_or(u64::MAX)
-}
-
 fn random() -> u64 {
     getrandom::u64().expect("the kernel gives random numbers")
 }

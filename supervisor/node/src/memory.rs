@@ -3,11 +3,10 @@
 //! Where the GPU's memory is the host's, exhaustion freezes or resets the machine. So the node acts
 //! on the job's floor by itself, and the controller learns of it afterwards.
 
-use std::path::PathBuf;
+use std::fs;
 use std::sync::Once;
-use std::{env, fs};
 
-use ringkeeper_fabric::host::ROOT_VARIABLE;
+use ringkeeper_fabric::host::Host;
 use ringkeeper_proto::node::Alarm;
 use ringkeeper_proto::node::alarm::Cause;
 
@@ -23,7 +22,7 @@ pub(crate) fn enforce_floors(kept: &mut [Kept]) {
         return;
     }
     stay_resident();
-    let Some(available) = available() else { return };
+    let Some(available) = Host::from_env().meminfo("MemAvailable") else { return };
     for kept in kept.iter_mut().filter(|it| is_guarded(it) && available < it.terms.memory_floor) {
         let (available, floor) = (available >> 20, kept.terms.memory_floor >> 20);
         let reason = format!(
@@ -36,13 +35,6 @@ pub(crate) fn enforce_floors(kept: &mut [Kept]) {
 
 pub(crate) fn offer_to_the_oom_killer(pid: u32) {
     let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), RANK_OOM_SCORE.to_string());
-}
-
-fn available() -> Option<u64> {
-    let root = PathBuf::from(env::var_os(ROOT_VARIABLE).unwrap_or("/".into()));
-    let figures = fs::read_to_string(root.join("proc/meminfo")).ok()?;
-    let figure = figures.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    Some(figure.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
 }
 
 /// Our code is also that of the keepers and the controller, and must not be paged out just when it

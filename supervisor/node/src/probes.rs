@@ -11,9 +11,8 @@ use std::{fs, io};
 
 use prost::Message;
 use ringkeeper_core::PeerSigns;
+use ringkeeper_proto::millis;
 use ringkeeper_proto::node::{self as pb, Heard, Probe};
-
-use crate::millis;
 
 /// A flood on the port may cost this many reads a sample, and no more.
 const MOST_READS: usize = 4096;

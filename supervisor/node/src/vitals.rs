@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use ringkeeper_host::process::{self, Stat};
 use ringkeeper_page::{Reader, Snapshot};
+use ringkeeper_proto::millis;
 use ringkeeper_proto::node::{Counters, Process, Stopped};
 use rustix::process::Signal;
-
-use crate::millis;
 
 /// A tree that spends this many ticks of a window, about a tenth, is at work.
 const WORK_TICKS: u64 = 3;

@@ -10,7 +10,7 @@ use ringkeeper_proto::operator::Job;
 use tokio::time::timeout;
 use toml::{Table, Value};
 
-use crate::client::{Client, has_ended};
+use crate::client::Client;
 use crate::doctor::errand::inline;
 use crate::failure::Failure;
 use crate::job_file::{self, Loaded};
@@ -120,7 +120,7 @@ impl Errand<'_> {
                 let reason = plain(obstacle.as_deref().unwrap_or_default());
                 print::to_stderr(format_args!("the measurement waits: {reason}"));
             }
-            has_ended(job) || !job.ranks.is_empty()
+            job.has_ended() || !job.ranks.is_empty()
         };
         let Ok(placed) = timeout(self.patience, up::follow(client, run, drop, is_placed)).await
         else {
@@ -130,7 +130,7 @@ impl Errand<'_> {
         nodes.dedup();
 
         let limit = self.job.spec().timeouts.startup + MEASURE_WITHIN;
-        let Ok(ended) = timeout(limit, up::follow(client, run, drop, has_ended)).await else {
+        let Ok(ended) = timeout(limit, up::follow(client, run, drop, Job::has_ended)).await else {
             return give_up(client, run, "it took too long").await;
         };
         let ended = ended?;

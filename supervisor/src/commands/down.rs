@@ -4,7 +4,7 @@ use ringkeeper_host::Home;
 use ringkeeper_proto::operator::{Node, Status};
 use tokio::time::sleep;
 
-use crate::client::{Client, POLL, has_ended, named};
+use crate::client::{Client, POLL, named};
 use crate::failure::Failure;
 use crate::print;
 
@@ -19,7 +19,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let client = Client::new(home);
     let Status { jobs, nodes, controller } = client.status(false).await?;
     let mut jobs = named(jobs, args.job.as_deref())?;
-    jobs.retain(|job| !has_ended(job));
+    jobs.retain(|job| !job.has_ended());
     if jobs.is_empty() {
         print::line("Nothing to stop.");
         return Ok(());
@@ -29,7 +29,8 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     }
     // The controller bounds this wait, by the job's `timeouts.stop`.
     for job in &jobs {
-        while client.status(true).await?.jobs.iter().any(|it| it.run == job.run && !has_ended(it)) {
+        while client.status(true).await?.jobs.iter().any(|it| it.run == job.run && !it.has_ended())
+        {
             client.stop(job.run, "it was taken down").await?;
             sleep(POLL).await;
         }

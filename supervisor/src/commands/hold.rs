@@ -6,7 +6,7 @@ use ringkeeper_core::Short;
 use ringkeeper_host::Home;
 use ringkeeper_proto::operator::HoldRequest;
 
-use crate::client::{Client, has_ended, named};
+use crate::client::{Client, named};
 use crate::failure::Failure;
 use crate::print;
 
@@ -26,7 +26,7 @@ pub struct Args {
 pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let client = Client::new(home);
     let mut jobs = named(client.status(false).await?.jobs, args.job.as_deref())?;
-    jobs.retain(|job| !has_ended(job));
+    jobs.retain(|job| !job.has_ended());
     if jobs.is_empty() {
         return Err(Failure::bad_input(
             "there is no running job to hold\n`supervisor status` lists the jobs.",

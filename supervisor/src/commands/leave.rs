@@ -4,7 +4,7 @@ use ringkeeper_control::is_live;
 use ringkeeper_host::Home;
 use ringkeeper_proto::operator::Status;
 
-use crate::client::{Client, has_ended};
+use crate::client::Client;
 use crate::failure::Failure;
 use crate::machine::{Change, Settings};
 use crate::print::{self, plain};
@@ -49,7 +49,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
 fn leavers(settings: &Settings, status: &Status) -> Result<Vec<String>, Failure> {
     let own = settings.nodes();
     let holds_the_store = settings.etcd.is_none() && !settings.is_relay();
-    for job in status.jobs.iter().filter(|job| !has_ended(job)) {
+    for job in status.jobs.iter().filter(|job| !job.has_ended()) {
         if holds_the_store || job.ranks.iter().any(|rank| own.contains(&rank.node)) {
             return Err(Failure::bad_input(format_args!(
                 "{} is running here\nStop it with `supervisor down`, \

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ringkeeper_host::Home;
 use ringkeeper_proto::operator::{Job, Node, Rank, Status};
 
-use crate::client::{Client, has_ended};
+use crate::client::Client;
 use crate::failure::Failure;
 use crate::paint::{self, Colour};
 use crate::print::{self, or_dash, plain};
@@ -130,7 +130,7 @@ fn show_job(job: &Job) {
 
 fn show_daemons(status: &Status) {
     let Some(controller) = &status.controller else {
-        return print::line(if status.jobs.iter().all(has_ended) {
+        return print::line(if status.jobs.iter().all(Job::has_ended) {
             "Nothing is running. Start a job with `supervisor up`."
         } else {
             "No controller answers, so this is the last record. `supervisor up` resumes from it."

@@ -19,7 +19,7 @@ use crate::job_file::Loaded;
 /// As a child, so that a library which crashes or hangs when loaded is a finding like any other.
 pub async fn examine_here(home: &Home, job: Option<&JobSpec>, brief: Brief) -> Vec<Check> {
     let mut command = Command::new(daemons::program());
-    command.args(["doctor", "--examine", &json(&brief)]).env("RINGKEEPER_HOME", home.root());
+    command.args(["doctor", "--examine", &json(&brief)]).env(Home::VARIABLE, home.root());
     if let Some(job) = job {
         let literals = job.env.iter().filter_map(|(name, value)| Some((name, value.literal()?)));
         command.envs(literals).current_dir(&job.folder);

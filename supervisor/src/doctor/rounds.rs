@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use super::errand;
 use super::examiner::{Brief, Finding};
 use super::matrix::Matrix;
-use crate::client::{Client, has_ended};
+use crate::client::Client;
 use crate::failure::Failure;
 use crate::job_file::Loaded;
 use crate::machine::{Change, Settings};
@@ -177,7 +177,7 @@ impl Visit {
 
     /// Gives up on an examiner that has ended, or has yet to report when it is too late.
     fn account(&mut self, job: Option<&Job>, is_too_late: bool) {
-        if !job.is_none_or(has_ended) && (self.checks.is_some() || !is_too_late) {
+        if !job.is_none_or(Job::has_ended) && (self.checks.is_some() || !is_too_late) {
             return;
         }
         (self.has_ended, self.is_listening) = (true, false);
@@ -197,7 +197,7 @@ impl Visit {
 }
 
 async fn wind_up(client: &Client<'_>, visits: &[Visit]) -> Result<(), Failure> {
-    let is_ours = |job: &Job| visits.iter().any(|it| it.run == job.run) && !has_ended(job);
+    let is_ours = |job: &Job| visits.iter().any(|it| it.run == job.run) && !job.has_ended();
     for job in client.status(false).await?.jobs.iter().filter(|it| is_ours(it)) {
         client.stop(job.run, "its checks are done").await?;
     }

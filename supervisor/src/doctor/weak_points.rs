@@ -6,7 +6,6 @@ use ringkeeper_core::spec::JobSpec;
 use ringkeeper_fabric::checks::Check;
 use ringkeeper_proto::operator::Status;
 
-use crate::client::has_ended;
 use crate::machine::Settings;
 
 const NAME: &str = "single-point-of-failure";
@@ -41,7 +40,8 @@ pub fn list(settings: &Settings, status: Option<&Status>, job: Option<&JobSpec>)
         job.is_none_or(|it| it.on.is_empty() || it.on.iter().any(|pin| pin.to_string() == name))
     };
     let usable = usable.filter(|it| is_allowed(&it.name)).count();
-    let running: Vec<_> = status.jobs.iter().filter(|it| !has_ended(it) && job.is_none()).collect();
+    let running: Vec<_> =
+        status.jobs.iter().filter(|it| !it.has_ended() && job.is_none()).collect();
     let spread = running
         .iter()
         .map(|it| (&it.name, it.ranks.iter().map(|it| &it.node).collect::<BTreeSet<_>>().len()));

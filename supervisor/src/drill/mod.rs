@@ -15,13 +15,13 @@ use ringkeeper_drill::{
 };
 use ringkeeper_host::Home;
 use ringkeeper_proto::operator::Status;
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::table::Table;
 use self::up_flags::UpFlags;
-use crate::client::{Client, has_ended};
+use crate::client::Client;
 use crate::daemons;
 use crate::failure::Failure;
+use crate::interrupts::Interrupts;
 use crate::job_file::{self, Vars};
 use crate::machine::Settings;
 use crate::print::{self, plain};
@@ -100,22 +100,15 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let mut table = Table::new(&options.spec.name, schedule.seed, !args.json);
     let mut drill = Drill::new(home, options, schedule);
 
-    let (mut interrupts, mut terminations) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut signalled = async || {
-        tokio::select! {
-            _ = interrupts.recv() => {}
-            _ = terminations.recv() => {}
-        }
-    };
+    let mut interrupts = Interrupts::catch()?;
     let outcome = tokio::select! {
         outcome = drill.run(|event| table.show(event)) => outcome,
-        () = signalled() => Ok(()),
+        () = interrupts.next() => Ok(()),
     };
     table.say("finishing");
     let report = tokio::select! {
         report = drill.finish() => report,
-        () = signalled() => return Err(Failure::failed("interrupted, so there is no report")),
+        () = interrupts.next() => return Err(Failure::failed("interrupted, so there is no report")),
     };
     if outcome.is_ok() || !report.faults.is_empty() {
         table.close(&report, args.report.as_deref());
@@ -177,7 +170,7 @@ async fn prepare(home: &Home, args: &Args) -> Result<Options, Failure> {
 }
 
 fn is_live(status: &Status, name: &str) -> bool {
-    status.jobs.iter().any(|job| job.name == name && !has_ended(job))
+    status.jobs.iter().any(|job| job.name == name && !job.has_ended())
 }
 
 fn ask_leave(name: &str) -> Result<(), Failure> {

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::line::Line;
 use super::output::Output;
 use super::plan::{Plan, refuse};
-use crate::client::{Client, has_ended};
+use crate::client::Client;
 use crate::failure::Failure;
 use crate::machine::Settings;
 use crate::up;
@@ -112,7 +112,7 @@ impl Attendance<'_> {
             }
         };
         let ended = tokio::select! {
-            ended = up::follow(&client, self.run, |text| terminal.say(text), has_ended) => Some(ended),
+            ended = up::follow(&client, self.run, |text| terminal.say(text), Job::has_ended) => Some(ended),
             () = interrupted => None,
             failure = forsaken(&client) => Some(Err(failure)),
         };

@@ -19,21 +19,6 @@ use super::output;
 use crate::failure::Failure;
 use crate::{daemons, print};
 
-macro_rules! carry {
-    ($($name:literal),*) => {
-        [$(($name, include_str!(concat!("../../../worker/python/hook/", $name)))),*]
-    };
-}
-
-const HOOK: [(&str, &str); 6] = carry!(
-    "sitecustomize.py",
-    "ringkeeper_hook/__init__.py",
-    "ringkeeper_hook/page.py",
-    "ringkeeper_hook/recorder.py",
-    "ringkeeper_hook/warm.py",
-    "ringkeeper_hook/watcher.py"
-);
-
 /// What the job and the node say of these holds, whatever the user's shell had.
 const OF_THE_LAUNCH: [&str; 11] = [
     "RANK",
@@ -193,12 +178,14 @@ fn keep_own_gpu(variables: &mut BTreeMap<String, String>, local_rank: u32) -> Re
 /// The folder is named for its contents, so ranks of two releases can run side by side.
 fn unpack(home: &Home) -> io::Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
-    HOOK.hash(&mut hasher);
+    ringkeeper_hook::FILES.hash(&mut hasher);
     let folder = home.root().join(format!("run/python-hook-{:016x}", hasher.finish()));
     if !folder.is_dir() {
         let draft = folder.with_added_extension(std::process::id().to_string());
         fs::create_dir_all(draft.join("ringkeeper_hook"))?;
-        HOOK.iter().try_for_each(|(name, text)| fs::write(draft.join(name), text))?;
+        ringkeeper_hook::FILES
+            .iter()
+            .try_for_each(|(name, text)| fs::write(draft.join(name), text))?;
         // Another rank may have been quicker.
         if fs::rename(&draft, &folder).is_err() {
             fs::remove_dir_all(draft)?;

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::attend::{find_job, step_out};
 use super::plan::Plan;
-use crate::client::{Client, has_ended};
+use crate::client::Client;
 use crate::daemons::{self, SECRET_VARIABLES};
 use crate::failure::Failure;
 use crate::machine::{Change, Settings, network};
@@ -146,7 +146,7 @@ async fn settle(home: &Home, run: u64, args: &Args) -> Result<(), Failure> {
     let node = Settings::load(home)?.machine();
     client.stop(run, &format!("its command on {node} has ended")).await?;
     let ended = async {
-        while find_job(&client, run).await.is_ok_and(|job| !has_ended(&job)) {
+        while find_job(&client, run).await.is_ok_and(|job| !job.has_ended()) {
             sleep(LOOK_EVERY).await;
         }
     };

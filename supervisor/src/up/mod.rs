@@ -12,7 +12,6 @@ use std::time::Duration;
 use ringkeeper_host::Home;
 use ringkeeper_host::process::{Identity, text_variables};
 use ringkeeper_proto::operator::{FollowRequest, Job, Owner, Receipt, Submission};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use self::afar::Afar;
@@ -20,9 +19,10 @@ use self::narrator::Narrator;
 pub use self::setup::Setup;
 use self::terminal::Terminal;
 use crate::baseline;
-use crate::client::{Client, has_ended};
+use crate::client::Client;
 use crate::daemons::SECRET_VARIABLES;
 use crate::failure::Failure;
+use crate::interrupts::Interrupts;
 use crate::job_file::{self, Loaded, Vars};
 use crate::print::{self, plain};
 
@@ -51,19 +51,12 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     job.check_program().map_err(Failure::bad_input)?;
     let settings = args.setup.apply(home).await?;
     let jobs = client.status(false).await?.jobs;
-    if !jobs.iter().any(|other| other.name == job.spec().name && !has_ended(other)) {
+    if !jobs.iter().any(|other| other.name == job.spec().name && !other.has_ended()) {
         job.check_port().map_err(Failure::bad_input)?;
         baseline::gate(home, &job, &settings).await?;
     }
 
-    let (mut interrupts, mut terminations) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut signalled = async || {
-        tokio::select! {
-            _ = interrupts.recv() => {}
-            _ = terminations.recv() => {}
-        }
-    };
+    let mut interrupts = Interrupts::catch()?;
     let receipt = submit(&client, &job, settings.machine(), args.detach).await?;
     point_to_dashboard(&client).await;
     if args.detach {
@@ -74,7 +67,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let name = plain(&job.spec().name);
     let mut was_interrupted = false;
     let interrupted = async {
-        signalled().await;
+        interrupts.next().await;
         was_interrupted = true;
         if receipt.existing {
             terminal.say(format!("{name} goes on; stop it with `supervisor down`"));
@@ -84,14 +77,14 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
         tokio::select! {
             Err(failure) = client.stop(receipt.run, "it was interrupted") => Err(failure),
             // What we own ends with us.
-            () = signalled() => Ok(()),
+            () = interrupts.next() => Ok(()),
         }
     };
     let followed = async {
         let mut afar = Afar::new(&client, &settings, receipt, terminal.feed.clone());
         let is_enough = |seen: &Job| {
             afar.follow(seen);
-            has_ended(seen)
+            seen.has_ended()
         };
         let ended = follow(&client, receipt.run, |text| terminal.say(text), is_enough).await;
         afar.finish().await;
@@ -107,7 +100,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     // Whoever reads our output may have stopped doing so.
     tokio::select! {
         _ = tokio::task::spawn_blocking(|| terminal.close()) => {}
-        () = signalled() => {}
+        () = interrupts.next() => {}
         () = tokio::time::sleep(LAST_LINES_WITHIN), if was_interrupted => {}
     }
     outcome
@@ -156,10 +149,10 @@ async fn detach(client: &Client<'_>, receipt: Receipt, job: &Loaded) -> Result<(
         None => !seen.ranks.is_empty() && seen.ranks.iter().all(|rank| rank.pid.is_some()),
     };
     let say = |text: String| terminal::announce(&text);
-    let launched = follow(client, receipt.run, say, |seen| has_ended(seen) || is_launched(seen));
+    let launched = follow(client, receipt.run, say, |seen| seen.has_ended() || is_launched(seen));
     if let Ok(seen) = timeout(LAUNCH_WITHIN, launched).await {
         let seen = seen?;
-        if has_ended(&seen) {
+        if seen.has_ended() {
             return verdict(seen);
         }
     }

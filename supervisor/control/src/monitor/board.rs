@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use ringkeeper_proto::is_errand;
-use ringkeeper_proto::operator::{Incident, Job};
+use ringkeeper_proto::operator::{Incident, Job, is_final};
 
 use super::News;
 use super::alerts::{Alert, Event};
-use super::tally::{Tally, has_ended};
+use super::tally::Tally;
 
 /// Jitter is counted apart, so that it never pushes a real fault off the timeline.
 const FAULTS_KEPT: usize = 200;
@@ -113,9 +113,9 @@ impl Board {
                 self.incidents.retain(|id, it| *id > last || is_jitter(it) != jitter);
             }
         }
-        let ended = self.tallies.iter().rev().filter(|(_, it)| has_ended(&it.state));
+        let ended = self.tallies.iter().rev().filter(|(_, it)| is_final(&it.state));
         if let Some(last) = ended.map(|(run, _)| *run).nth(ENDED_RUNS_KEPT) {
-            self.tallies.retain(|run, it| *run > last || !has_ended(&it.state));
+            self.tallies.retain(|run, it| *run > last || !is_final(&it.state));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::fmt::{Display, Write};
 use ringkeeper_proto::operator::{Job, Rank, Status};
 
 use super::board::Board;
-use super::tally::{BUCKETS, Histogram, Tally, has_ended};
+use super::tally::{BUCKETS, Histogram, Tally};
 
 const JOB_STATES: [&str; 7] =
     ["starting", "running", "recovering", "waiting", "succeeded", "failed", "stopped"];
@@ -56,7 +56,7 @@ pub(super) fn render(status: Option<&Status>, board: &mut Board) -> String {
         if let Some(tally) = tallies.get(&job.run) {
             page.tally(&job.name, tally);
         }
-        job.ranks.iter().filter(|_| !has_ended(&job.state)).for_each(|it| page.rank(&job.name, it));
+        job.ranks.iter().filter(|_| !job.has_ended()).for_each(|it| page.rank(&job.name, it));
     }
     page.text()
 }
@@ -75,7 +75,7 @@ impl Page {
             &JOB_STATES,
             &job.state,
         );
-        if has_ended(&job.state) {
+        if job.has_ended() {
             return;
         }
         self.add("job_epoch", "The number of the ring's current formation.", own, job.epoch);

@@ -86,7 +86,13 @@ impl Monitoring {
                 Some(c) => format!("; type U+{:04X} again as a plain space or quote", u32::from(c)),
                 None => String::new(),
             };
-            format!("line {line}: {}{advice}", error.message())
+            // What was found is quoted in the message, and may be a secret.
+            match error.message().rsplit_once(", expected ") {
+                Some((found, wanted)) if found.starts_with("invalid type") => {
+                    format!("line {line}: expected {wanted}")
+                }
+                _ => format!("line {line}: {}{advice}", error.message()),
+            }
         })?;
         if settings.targets.len() > MOST_TARGETS {
             return Err(format!("there may be at most {MOST_TARGETS} [[alert]] tables"));
@@ -143,6 +149,7 @@ mod tests {
             ("[[alerts]]", "`alert`"),
             ("[[alert]]", "one of `webhook`, `slack` and `command`"),
             ("[[alert]]\nslack = 'hooks.example/hunter2'", "http:// or https://"),
+            ("[[alert]]\ncommand = 'curl x/hunter2'", "line 2: expected a sequence"),
             ("[[alert]]\ncommand = []", "a program"),
             ("[[alert]]\ncommand = ['x']\non = ['crash']", "`fault`"),
         ] {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use ringkeeper_proto::operator::{Incident, Job};
+use ringkeeper_proto::operator::{Incident, Job, is_final};
 
 /// In seconds: from a replaced process to a quarter of an hour of loading, and beyond.
 pub(super) const BUCKETS: [f64; 12] =
@@ -52,7 +52,7 @@ impl Tally {
         if self.state == "running" {
             self.running += passed;
         }
-        if !self.running.is_zero() && !has_ended(&self.state) {
+        if !self.running.is_zero() && !is_final(&self.state) {
             self.watched += passed;
         }
         self.useful = self.useful.max(self.running.saturating_sub(self.detection.sum));
@@ -79,10 +79,6 @@ impl Tally {
             self.recovery.add(millis);
         }
     }
-}
-
-pub(super) fn has_ended(state: &str) -> bool {
-    matches!(state, "succeeded" | "failed" | "stopped")
 }
 
 /// Others are only recorded.

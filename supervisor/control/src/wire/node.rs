@@ -7,12 +7,12 @@ use ringkeeper_core::signal::{
 use ringkeeper_core::{
     Epoch, Launch, NodeName, Orders, Owner, Part, Rank, Ring, RunId, Slot, WallTime,
 };
+use ringkeeper_proto::millis;
 use ringkeeper_proto::node::exit::How;
 use ringkeeper_proto::node::{self as pb, alarm, slot};
 use ringkeeper_proto::{env, operator, rank};
 use serde_json::json;
 
-use super::millis;
 use crate::store::Term;
 
 pub(crate) fn report(report: pb::Report) -> Report {

@@ -1,9 +1,10 @@
 use std::collections::BTreeSet;
 
 use ringkeeper_core::{Cluster, Incident, Job, JobStatus, Owner, RunId};
+use ringkeeper_proto::millis;
 use ringkeeper_proto::{is_errand, operator as pb};
 
-use super::{millis, wall_time};
+use super::wall_time;
 use crate::store::Leadership;
 
 pub(crate) fn status(cluster: &Cluster, all_runs: bool) -> pb::Status {

@@ -119,7 +119,9 @@ impl<'a> Scene<'a> {
             start::timed_out,
         ];
         let mut verdict = judges.iter().find_map(|judge| judge(self))?;
-        verdict.evidence.extend(self.known().filter_map(Seen::abandonment).collect::<BTreeSet<_>>());
+        verdict
+            .evidence
+            .extend(self.known().filter_map(Seen::abandonment).collect::<BTreeSet<_>>());
         annex::attach(self, &mut verdict);
         Some(verdict)
     }

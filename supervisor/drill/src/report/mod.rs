@@ -6,6 +6,7 @@ mod files;
 use std::time::{Duration, SystemTime};
 
 use ringkeeper_core::spec::JobSpec;
+use ringkeeper_proto::millis;
 use ringkeeper_proto::operator::Incident;
 use serde::Serialize;
 
@@ -214,8 +215,4 @@ impl Findings {
             throughput,
         }
     }
-}
-
-fn millis(duration: Duration) -> u64 {
-    duration.as_millis() as u64
 }

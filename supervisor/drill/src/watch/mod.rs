@@ -78,7 +78,7 @@ impl Lookout {
     /// Whether it came to hold within `limit`. Once the job has ended, nothing more is waited for.
     pub async fn until(&self, limit: Duration, holds: impl Fn(&View) -> bool) -> bool {
         let mut views = self.view.subscribe();
-        let _ = timeout(limit, views.wait_for(|view| holds(view) || has_ended(&view.job))).await;
+        let _ = timeout(limit, views.wait_for(|view| holds(view) || view.job.has_ended())).await;
         self.read(holds)
     }
 }
@@ -121,7 +121,7 @@ impl View {
 
     fn see_job(&mut self, job: Job, now: Duration) {
         // Without our `up` the drill is over, even for a job that goes on.
-        if has_ended(&self.job) && !has_ended(&job) {
+        if self.job.has_ended() && !job.has_ended() {
             return;
         }
         if job.state != "running" || !job.warnings.is_empty() {
@@ -150,8 +150,4 @@ impl View {
             }
         }
     }
-}
-
-pub(crate) fn has_ended(job: &Job) -> bool {
-    matches!(job.state.as_str(), "succeeded" | "failed" | "stopped")
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use super::{Check, Needs, room, size};
+use super::{Check, Needs, size};
 use crate::explain::Cause;
 use crate::host::{Host, Port};
 
@@ -161,7 +161,7 @@ fn memlock(host: &Host, needs: &Needs) -> Check {
     };
     let powers =
         field("proc/self/status", "CapEff:").and_then(|it| u64::from_str_radix(&it, 16).ok());
-    let (free, total) = (room::meminfo(host, "CmaFree"), room::meminfo(host, "CmaTotal"));
+    let (free, total) = (host.meminfo("CmaFree"), host.meminfo("CmaTotal"));
     if free > total {
         let detail = "CmaFree exceeds CmaTotal: this kernel hands out pages that cannot be pinned";
         return Check::warning(NAME, detail, "Boot with kho=off, or go back to Linux 6.17.");

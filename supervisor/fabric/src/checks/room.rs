@@ -26,12 +26,12 @@ pub fn disk(name: &str, folder: &Path) -> Check {
 
 pub fn memory(host: &Host, needs: &Needs, gpus: &[Reading]) -> Check {
     const NAME: &str = "memory";
-    let (Some(available), Some(total)) = (meminfo(host, "MemAvailable"), meminfo(host, "MemTotal"))
+    let (Some(available), Some(total)) = (host.meminfo("MemAvailable"), host.meminfo("MemTotal"))
     else {
         return Check::skipped(NAME, "/proc/meminfo cannot be read");
     };
     let detail = format!("{} of {} available", size(available), size(total));
-    let cached = meminfo(host, "Cached").unwrap_or(0);
+    let cached = host.meminfo("Cached").unwrap_or(0);
     if available < needs.memory_floor {
         let detail = format!("{detail}, under the job's floor of {}", size(needs.memory_floor));
         Check::fault(NAME, detail, "End what holds the memory, or lower memory.floor.")
@@ -50,13 +50,6 @@ pub fn memory(host: &Host, needs: &Needs, gpus: &[Reading]) -> Check {
     } else {
         Check::ok(NAME, detail)
     }
-}
-
-/// In bytes.
-pub fn meminfo(host: &Host, key: &str) -> Option<u64> {
-    let text = host.read("proc/meminfo")?;
-    let line = text.lines().find_map(|it| it.strip_prefix(key)?.strip_prefix(':'))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
 fn free(folder: &Path) -> Option<u64> {

@@ -38,6 +38,13 @@ impl Host {
         Self { root: root.into() }
     }
 
+    /// A figure of `/proc/meminfo`, in bytes.
+    pub fn meminfo(&self, key: &str) -> Option<u64> {
+        let text = self.read("proc/meminfo")?;
+        let line = text.lines().find_map(|it| it.strip_prefix(key)?.strip_prefix(':'))?;
+        Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    }
+
     /// `None` if no interface of this machine has the address.
     pub fn attachment(&self, address: IpAddr) -> Option<Attachment> {
         Some(self.attachment_on(&interface_of(address)?, address))

@@ -136,3 +136,12 @@ async fn a_monitor_reads_events_of_both_formats_until_the_process_goes() {
     }
     assert_eq!(monitor.next().await.unwrap(), None);
 }
+
+#[test]
+fn a_damaged_event_is_survived() {
+    let text = "[noon] PEER_DEAD: Process 702 on node 10.1.0.2 managing GPU 0 gone";
+    let object = r#"{"timestamp":"noon","event":"PEER_DEAD","peer":{"host":"10.1.0.2","pid":702}}"#;
+    ringkeeper_mangle::survives(&[text, object], 2000, 1 << 20, |bytes| {
+        super::Event::parse(&String::from_utf8_lossy(bytes));
+    });
+}

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use ringkeeper_host::log::{Line, Writer};
+use ringkeeper_host::log::{Line, Writer, uncoloured};
 use tokio::net::unix::pipe::Receiver;
 
 const LONGEST_LINE: usize = 64 << 10;
@@ -130,7 +130,8 @@ impl Output {
         }
         for Split { text, is_transient } in lines {
             if !is_transient {
-                self.last_lines.push_back(text.chars().take(LAST_LINE_CHARS).collect());
+                self.last_lines
+                    .push_back(uncoloured(&text).chars().take(LAST_LINE_CHARS).collect());
                 self.last_lines.drain(..self.last_lines.len().saturating_sub(LAST_LINES));
             } else if self.last_redraw.is_none_or(|last| last.elapsed() >= REDRAW_EVERY) {
                 self.last_redraw = Some(Instant::now());

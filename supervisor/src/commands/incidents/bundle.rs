@@ -42,6 +42,7 @@ pub async fn write(home: &Home, incident: &Incident, path: &Path) -> Result<(), 
     Monitoring::load(home).unwrap_or_default().secrets().for_each(|it| scrubber.add(&it));
     settings.etcd.iter().flat_map(|etcd| &etcd.password).for_each(|it| scrubber.add(it));
     scrubber.learn(&json!([description.env, text_variables(), job]));
+    gateway_keys(&job, &description).split_whitespace().for_each(|it| scrubber.add(it));
     hide_variables(&mut job);
 
     let mut others = Others::of(&status, &settings, client.channel());
@@ -106,6 +107,17 @@ fn join_templates(value: &mut Value) {
         Value::Object(fields) => fields.values_mut().for_each(join_templates),
         _ => {}
     }
+}
+
+/// Ranks inherit the variable that holds them, whose name need not look like a secret's.
+fn gateway_keys(job: &Value, description: &Description) -> String {
+    let source = &job["serve"]["api_keys"];
+    let in_variable = |name: &str| {
+        let own = job["env"][name].as_str().map(String::from);
+        own.or_else(|| description.env.get(name).cloned()).or_else(|| std::env::var(name).ok())
+    };
+    let in_file = || fs::read_to_string(source["file"].as_str()?).ok();
+    source["variable"].as_str().and_then(in_variable).or_else(in_file).unwrap_or_default()
 }
 
 fn hide_variables(job: &mut Value) {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use regex::Regex;
+use ringkeeper_host::log::uncoloured;
 use serde_json::Value;
 
 pub const REMOVED: &str = "[removed]";
@@ -13,10 +14,10 @@ const SHORTEST_SECRET: usize = 6;
 const NAME: &str = r"(?i:token|secret|passw(?:or)?d|passphrase|credentials?|signature|authorization|cookie|webhook|(?:api|access|secret|private|account|[_.-])key|[_-](?:pass|pwd|auth|dsn)|\bsig)(?i:_id|_url|_?[0-9]+)?";
 /// In each, what the first group matches stays.
 const SHAPES: [&str; 7] = [
-    r#"((?:NAME)\\?["']?\s*[=:]\s*\[?)(?:\\?"[^"]*"|'[^']*'|(?i:bearer |basic )?[^\s,&"'\])}]+)"#,
+    r#"((?:NAME)\\?["']?\s*[=:]\s*)(?:\[[^\]]*\]?|[\w(]*(?:\\?"[^"]*"|'[^']*')|(?i:bearer |basic |token )?[^\s,&"'\])}]+)"#,
     r#"(--[\w-]*(?:NAME)["']?,?\s+["']?)[^\s"'-][^\s"']*"#,
     r"((?i:bearer)\s+)[\w.~+/=-]{8,}",
-    r"(://)[^/\s]+@",
+    r"(://)(?:[^/\s]+|[^/\s:@]+:[^\s@]+)@",
     r"(hooks\.slack\.com/|discord\.com/api/webhooks/)\S+",
     r"()\b(?:(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|nvapi-|AIza|AKIA|ASIA)[\w-]{16,}|eyJ[\w-]+\.[\w-]+\.[\w-]+)",
     // A line of a PEM key.
@@ -66,6 +67,11 @@ impl Scrubber {
             }
             Value::String(text) => {
                 text.split_once('=').inspect(|(name, value)| note(name, Some(value)));
+                // It may be a line for a shell.
+                if text.contains(char::is_whitespace) {
+                    let words = text.split_whitespace().map(|it| it.trim_matches(['"', '\'', ';']));
+                    self.learn(&words.collect());
+                }
             }
             _ => {}
         }
@@ -86,14 +92,22 @@ impl Scrubber {
                     }
                 }
             }
-            Value::Object(fields) => fields.values_mut().for_each(|value| self.scrub(value)),
+            Value::Object(fields) => {
+                for (name, value) in fields {
+                    match value.is_string() && self.name.is_match(name) {
+                        true => *value = REMOVED.into(),
+                        false => self.scrub(value),
+                    }
+                }
+            }
             _ => {}
         }
     }
 
     fn clean(&self, text: &str) -> String {
         // Backwards, so that a secret goes before any that it starts with.
-        let text = self.known.iter().rev().fold(text.to_owned(), |text, it| text.replace(it, "\0"));
+        let text =
+            self.known.iter().rev().fold(uncoloured(text), |text, it| text.replace(it, "\0"));
         let by_shape =
             |text: String, shape: &Regex| shape.replace_all(&text, "${1}\0").into_owned();
         self.shapes.iter().fold(text, by_shape).replace('\0', REMOVED)
@@ -115,6 +129,10 @@ mod tests {
             r#"{"client_secret": "correct hunter2 battery"}"#,
             "serve --api-key hunter2 --port 8000",
             "Authorization: Basic hunter2",
+            "Authorization: Token hunter2",
+            "api_key=['first', 'hunter2'] secret=b'hunter2' password=SecretStr('hunter2')",
+            "\x1b[33mapi_key\x1b[0m=\x1b[32m'hunter2'",
+            "opening s3://me:a/hunter2@bucket",
             "sent Bearer hunter2hunter2",
             "cloning https://me:hunter2@git.example/repo",
             "GET /shard?X-Amz-Signature=hunter2&part=1",
@@ -150,5 +168,14 @@ mod tests {
         scrubber.scrub(&mut bundle);
         let command = ["serve", "--api-key", REMOVED, "--token=[removed]", "--password", REMOVED];
         assert_eq!(bundle, json!([command, "got [removed], [removed] and [removed]"]));
+    }
+
+    #[test]
+    fn a_secret_goes_though_it_is_short_or_in_a_line_for_a_shell() {
+        let mut scrubber = Scrubber::new();
+        scrubber.learn(&json!(["sh", "-c", "cd x; serve --api-key 'hunter2'; exit"]));
+        let mut bundle = json!({"VLLM_API_KEY": "abc", "line": "using hunter2"});
+        scrubber.scrub(&mut bundle);
+        assert_eq!(bundle, json!({"VLLM_API_KEY": REMOVED, "line": "using [removed]"}));
     }
 }

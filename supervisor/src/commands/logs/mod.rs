@@ -11,7 +11,7 @@ use ringkeeper_proto::is_errand;
 use ringkeeper_proto::operator::{Job, Status};
 
 pub use self::merge::{Others, RunLogs};
-use crate::client::{Client, has_ended, named};
+use crate::client::{Client, named};
 use crate::failure::Failure;
 use crate::machine::Settings;
 use crate::paint::{self, Colour};
@@ -71,7 +71,7 @@ pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
             }
         }
         tail.iter().for_each(|(source, line)| printer.print(&job, source, line));
-        if args.follow && !has_ended(&job) {
+        if args.follow && !job.has_ended() {
             followed.push((job, logs));
         }
     }
@@ -92,8 +92,8 @@ fn chosen(jobs: Vec<Job>, args: &Args) -> Result<Vec<Job>, Failure> {
     });
     if args.follow {
         // With nothing running, the newest is what the user has just missed.
-        let newest = jobs.last().filter(|_| jobs.iter().all(has_ended)).map(|job| job.run);
-        jobs.retain(|job| !has_ended(job) || Some(job.run) == newest);
+        let newest = jobs.last().filter(|_| jobs.iter().all(Job::has_ended)).map(|job| job.run);
+        jobs.retain(|job| !job.has_ended() || Some(job.run) == newest);
     }
     Ok(jobs)
 }
@@ -122,7 +122,7 @@ async fn follow(
             }
             unfinished.extend(turn.is_empty().then_some(job.run));
         }
-        let is_over = |run| status.jobs.iter().any(|job| job.run == run && has_ended(job));
+        let is_over = |run| status.jobs.iter().any(|job| job.run == run && job.has_ended());
         runs.retain(|(job, _)| !is_over(job.run) || unfinished.contains(&job.run));
         if unfinished.is_empty() && !runs.is_empty() {
             tokio::time::sleep(LOOK_EVERY).await;
@@ -177,6 +177,6 @@ impl Printer<'_> {
         let colour =
             rank_of(source).map_or(Colour::Yellow, |it| BY_RANK[it as usize % BY_RANK.len()]);
         let (time, source) = (Colour::Faint.on(time), colour.on(format_args!("[{source}]")));
-        print::line(format_args!("{time} {source} {text}"));
+        print::line(format_args!("{time} {source} {}", paint::output(text)));
     }
 }

@@ -31,8 +31,10 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Write systemd units for this machine's daemons, and enable them
+    #[command(after_help = "Example: supervisor service install")]
     Install,
     /// Disable and remove them. Running jobs go on
+    #[command(after_help = "Example: supervisor service uninstall")]
     Uninstall,
 }
 

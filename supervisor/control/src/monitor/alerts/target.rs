@@ -152,7 +152,8 @@ async fn run(words: &[String], json: String, text: &str, home: &Home) -> Result<
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).current_dir(home.root()).process_group(0);
     command.env("RINGKEEPER_ALERT", text.replace('\0', " "));
-    let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn();
+    // What it prints may hold its secrets, and our log goes into bug reports.
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
     let Group(child) = &mut Group(child.map_err(Miss::passing)?);
     if let Some(mut input) = child.stdin.take() {
         // It need not read.

@@ -136,3 +136,20 @@ async fn text(body: Body) -> Result<String, Setback> {
 fn failed(error: impl ToString) -> Setback {
     Setback::Failed(error.to_string())
 }
+
+#[test]
+fn a_damaged_stream_gives_the_same_events_however_it_is_cut() {
+    use futures_util::{FutureExt, stream};
+
+    let events_in = |bytes: &[u8], piece| {
+        let pieces = bytes.chunks(piece).map(|it| Ok::<_, axum::Error>(it.to_vec()));
+        let body = Body::from_stream(stream::iter(pieces.collect::<Vec<_>>())).into_data_stream();
+        let mut events = Events { body, unread: Vec::new(), start: 0 };
+        std::iter::from_fn(|| events.next().now_or_never()?.map(Vec::from)).collect::<Vec<_>>()
+    };
+    let sample = b": hello\r\ndata: {\"a\":1}\r\n\r\ndata: [DONE]\n";
+    assert_eq!(events_in(sample, 3), [&b"{\"a\":1}"[..], b"[DONE]"]);
+    ringkeeper_mangle::survives(&[sample], 2000, 4 << 20, |bytes| {
+        assert_eq!(events_in(bytes, 3), events_in(bytes, usize::MAX));
+    });
+}

@@ -1,5 +1,7 @@
 //! One drill: starts the job, lets it settle, runs a trial, and again until the schedule is done.
 
+mod aftermath;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::time::{Duration, SystemTime};
@@ -7,19 +9,16 @@ use std::time::{Duration, SystemTime};
 use fastrand::Rng;
 use ringkeeper_core::spec::JobSpec;
 use ringkeeper_host::Home;
-use ringkeeper_proto::operator::{NodeRequest, Status};
-use tokio::time::timeout;
+use ringkeeper_proto::operator::Status;
 
-use crate::dispatch::{Dispatcher, is_here};
+use crate::dispatch::Dispatcher;
 use crate::plan::Scene;
 use crate::record::{Fate, Trial};
 use crate::report::{Entry, Findings, Report};
-use crate::sabotage::processes::Run;
-use crate::sabotage::{Deed, Order, Word};
-use crate::score::{Flaw, Rules, check_orphans, score_calm};
+use crate::score::{Rules, score_calm};
 use crate::subject::{Subject, Up};
 use crate::trial::{Umpire, sees_progress};
-use crate::watch::{Lookout, View, controller, has_ended, traffic};
+use crate::watch::{Lookout, View, traffic};
 use crate::{FORBIDDING_FILE, Fault, Schedule};
 
 /// A job that shows no step, or no checkpoint, by then is taken to report none.
@@ -137,7 +136,7 @@ impl<'a> Drill<'a> {
         self.status().await?;
         if !lookout.until(spec.timeouts.startup, View::is_running).await {
             let job = lookout.read(|view| view.job.clone());
-            return Err(match self.subject.take_if(|_| has_ended(&job)) {
+            return Err(match self.subject.take_if(|_| job.has_ended()) {
                 Some(subject) => subject.autopsy().await,
                 None => Error::NeverRan(format!("it is {}: {}", job.state, job.reason())),
             });
@@ -236,26 +235,6 @@ impl<'a> Drill<'a> {
         self.findings.longest_jitter = self.findings.longest_jitter.max(longest);
     }
 
-    /// The faults are ours, and must not put a sound node in quarantine.
-    async fn reinstate(&self, before: &Status) {
-        let mut api = controller::connect(self.home);
-        let Some(now) = controller::status(&mut api).await else { return };
-        let blamed = self.findings.entries.last().into_iter().flat_map(|it| &it.incidents);
-        let blamed: BTreeSet<_> = blamed.flat_map(|it| &it.culprits).map(|it| &it.node).collect();
-        for node in blamed {
-            let state = |status: &Status| {
-                Some(status.nodes.iter().find(|it| it.name == *node)?.state.clone())
-            };
-            // Reinstating would also end a drain, or a quarantine that was deserved.
-            if state(before).is_some_and(|it| it == "ready" || it == "spare")
-                && state(&now).is_some_and(|it| !it.starts_with("drain"))
-            {
-                let request = NodeRequest { node: node.clone() };
-                let _ = timeout(controller::ANSWER_WITHIN, api.reinstate(request)).await;
-            }
-        }
-    }
-
     /// A fresh one, from a cluster that still allows drills.
     async fn status(&self) -> Result<Status, Error> {
         let now = self.lookout.now();
@@ -266,53 +245,6 @@ impl<'a> Drill<'a> {
         match status.nodes.iter().find(|node| node.forbids_drills) {
             Some(node) => Err(Error::Forbidden(node.name.clone())),
             None => Ok(status),
-        }
-    }
-
-    async fn stop(&mut self) {
-        let Some(subject) = self.subject.take() else { return };
-        // What is seen after a fault that was not seen through says nothing new.
-        let is_calm = self.lookout.read(|view| view.pulse.calm_since.is_some());
-        let (run, pids) = (subject.run, self.lookout.read(View::pids));
-        let has_ended = subject.end(self.options.spec.timeouts.stop + LEAST_PATIENCE).await;
-        if !has_ended {
-            self.findings
-                .problems
-                .push(Flaw::Hang.because("the job did not stop when it was told to"));
-        }
-        // By now the ranks' last lines have been read.
-        if is_calm {
-            self.judge_calm();
-        } else if self.options.is_borrowed {
-            return;
-        }
-        self.search_for_orphans(run, if self.options.is_borrowed { pids } else { Vec::new() })
-            .await;
-    }
-
-    /// Here, and on each other node that has had a rank. Only `pids` should be left.
-    async fn search_for_orphans(&mut self, run: u64, pids: Vec<u32>) {
-        let here = Run { home: self.home, number: run }.lasting_orphans(&pids).await;
-        self.findings.problems.extend(check_orphans(&here));
-        let status =
-            controller::status(&mut controller::connect(self.home)).await.unwrap_or_default();
-        let afar = status
-            .nodes
-            .iter()
-            .filter(|it| self.nodes.contains(&it.name) && !is_here(self.home, &it.name));
-        for node in afar {
-            let deed = Deed::Census { pids: pids.clone() };
-            let order =
-                Order { run, deed, not_before: None, lasts: LEAST_PATIENCE, is_tethered: false };
-            let word = async {
-                self.dispatcher().send(&node.name, 0, order).await.ok()?.word(Duration::ZERO).await
-            };
-            match word.await {
-                Some(Word::Orphans(pids)) => self.findings.problems.extend(check_orphans(&pids)),
-                _ => self.lookout.change(|it, _| {
-                    it.note(format!("{} was not searched for orphans.", node.name))
-                }),
-            }
         }
     }
 
