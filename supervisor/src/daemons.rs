@@ -191,8 +191,10 @@ fn holders(home: &Home, settings: &Settings) -> impl Iterator<Item = Identity> {
     locks(home, settings).filter_map(|lock| Lock::holder(&lock))
 }
 
+/// The controller's first: ended after its nodes, it would have revived them.
 fn locks(home: &Home, settings: &Settings) -> impl Iterator<Item = PathBuf> {
-    settings.nodes().into_iter().map(|node| home.node_lock(&node)).chain([home.controller_lock()])
+    let nodes = settings.nodes().into_iter().map(|node| home.node_lock(&node));
+    [home.controller_lock()].into_iter().chain(nodes)
 }
 
 /// Starting one too many is harmless: it finds the lock taken and exits.

@@ -36,8 +36,10 @@ fn a_job_waits_for_its_store_and_then_status_shows_the_newest_checkpoint() {
     let lab = Lab::new();
     set_store_reachable(&lab, false);
     let _up = up(&lab, 3);
-    let waiting = lab.await_job("the job to wait", |job| job.state == "waiting");
-    assert!(waiting.reason.as_ref().unwrap().contains("cannot use the checkpoint store"));
+    let waiting = lab.await_job("the job to wait for its store", |job| {
+        let reason = job.reason.as_deref().unwrap_or_default();
+        job.state == "waiting" && reason.contains("cannot use the checkpoint store")
+    });
 
     set_store_reachable(&lab, true);
     let running = await_checkpoint_after(&lab, None);

@@ -98,6 +98,7 @@ pub async fn run(
     let mut terminated = pin!(terminated);
     let upkeep = async {
         tokio::select! {
+            biased;
             () = &mut terminated => {}
             never = revival::keep_running(&config.home, &config.local_nodes, revive_node) => match never {},
         }

@@ -142,7 +142,7 @@ impl Cluster {
         }
         for run in self.draft.keys().copied().collect::<Vec<_>>() {
             if self.awaits_store(&self.draft[&run]) {
-                self.turn(run, |turn| turn.restart_timers());
+                self.turn(run, |turn| turn.await_store());
             }
             if self.has_been_ordered(&self.draft[&run]) {
                 self.turn(run, |turn| turn.take());

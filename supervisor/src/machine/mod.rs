@@ -17,6 +17,7 @@ use crate::daemons;
 use crate::failure::Failure;
 
 const TURN_WITHIN: Duration = Duration::from_secs(60);
+const START_WITHIN: Duration = Duration::from_secs(5);
 
 /// One command's turn at changing the settings. Dropped, it changes nothing.
 pub struct Change<'a> {
@@ -51,6 +52,13 @@ impl<'a> Change<'a> {
         let settings = self.apply_and_stop().await?;
         if is_news && were_running && !settings.has_service {
             daemons::start_controller(home)?;
+            // Or the next call would start a second, which might outlive an order to stop.
+            let has_started = async {
+                while !Lock::is_held(&home.controller_lock()) {
+                    sleep(POLL).await;
+                }
+            };
+            let _ = timeout(START_WITHIN, has_started).await;
         }
         Ok(settings)
     }

@@ -175,3 +175,12 @@ fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::rename(draft, path)?;
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
+
+/// The fixture's keys are placeholders.
+#[test]
+fn the_first_format_is_still_read_whole() {
+    let stored = include_str!("format-1.json");
+    let settings: Settings = serde_json::from_str(stored).unwrap();
+    assert!(settings.is_member() && settings.nodes() == ["spark-1", "spark-1-1"]);
+    assert_eq!(serde_json::to_string_pretty(&settings).unwrap(), stored.trim_end());
+}

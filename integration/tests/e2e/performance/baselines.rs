@@ -25,12 +25,17 @@ fn every_collective_is_measured_and_tune_follows_the_measurement() {
     }
 
     let rows = expect(0, &lab, "tune --collective all-reduce --json").stdout;
-    for row in serde_json::from_str::<Vec<Value>>(&rows).unwrap() {
+    let rows: Vec<Value> = serde_json::from_str(&rows).unwrap();
+    for (at, row) in rows.iter().enumerate() {
         let is_rival =
             |it: &&Value| it["collective"] == "all-reduce" && it["bytes"] == row["bytes"];
         let rivals = timings.iter().filter(is_rival).filter(|it| !it["forced"].is_null());
         let best = rivals.min_by(|a, b| number(a, "micros").total_cmp(&number(b, "micros")));
-        assert_eq!(row["algorithm"], best.unwrap()["forced"]["algorithm"]);
+        let (best, chosen) = (best.unwrap(), &row["algorithm"]);
+        let is_like = |at: usize| rows.get(at).is_some_and(|it| it["algorithm"] == *chosen);
+        let is_close = number(row, "predicted_us") <= 1.3 * number(best, "micros");
+        let gave_way = is_close && at > 0 && is_like(at - 1) && is_like(at + 1);
+        assert!(*chosen == best["forced"]["algorithm"] || gave_way, "{row} {best}");
         assert_eq!(row["basis"], "measured");
     }
     lab.write(

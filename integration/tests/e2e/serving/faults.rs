@@ -1,5 +1,6 @@
 //! Answers survive the loss of ranks: nothing lost, nothing twice.
 
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::thread;
@@ -93,6 +94,12 @@ fn survive_every_fault(streams: usize) {
         let pids = trial.job.pids();
         trial.strike(KILL, first, pids[first]);
         trial.await_replacement(first);
+        // A death before this would belong to the first incident.
+        let heard = format!("heard of epoch {} slot=1-0-{second}-", trial.job.epoch + 1);
+        let log = trial.server.lab.home().join("logs/node-n0.log");
+        wait_for("the survivor to hear of the recovery", || {
+            fs::read_to_string(&log).ok()?.contains(&heard).then_some(())
+        });
         trial.strike(fault, second, pids[second]);
         trial.await_recovery(&[0, 1]);
     }

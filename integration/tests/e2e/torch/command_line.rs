@@ -121,6 +121,8 @@ fn a_parked_copy_imports_as_its_rank_did_or_else_starts_cold() {
                time.sleep(600)";
     lab.write("job.py", job);
     let restart = || {
+        // The last run may have parked a second copy.
+        let _ = fs::remove_file(lab.path("imported-ahead-True"));
         let mut command = run(&lab, "--preload slow job.py");
         command.env("PYTHONPATH", lab.path("site"));
         let mut up = lab.spawn(command);

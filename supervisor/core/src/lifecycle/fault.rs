@@ -168,10 +168,8 @@ impl Turn<'_> {
     /// Weighs the newest incident again if another rank turns out to have died with its culprit.
     pub(super) fn amend_blame(&mut self) {
         let now = self.now.steady;
-        self.watch.gathering.take_if(|gathering| now >= gathering.until);
-        let (Some(gathering), Some(incident)) =
-            (&mut self.watch.gathering, self.job.open.last_mut())
-        else {
+        let gathering = self.watch.gathering.as_mut().filter(|gathering| now < gathering.until);
+        let (Some(gathering), Some(incident)) = (gathering, self.job.open.last_mut()) else {
             return;
         };
         let known = gathering.exits.len();
@@ -201,6 +199,11 @@ impl Turn<'_> {
             (incident.culprits, incident.evidence) = (verdict.culprits, verdict.evidence);
             self.docket.file(incident.clone());
         }
+    }
+
+    /// Only once its deaths have been judged, which a slow commit may put off past its time.
+    pub(super) fn end_gathering(&mut self) {
+        self.watch.gathering.take_if(|gathering| self.now.steady >= gathering.until);
     }
 
     fn is_already_blamed(&self, verdict: &Verdict) -> bool {

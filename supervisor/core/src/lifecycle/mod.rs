@@ -80,6 +80,13 @@ impl Turn<'_> {
         if !self.job.is_over() {
             self.tend_gateway();
         }
+        self.end_gathering();
+    }
+
+    /// Time spent on a commit counts against nobody, but deaths during it are still weighed.
+    pub fn await_store(&mut self) {
+        self.restart_timers();
+        self.amend_blame();
     }
 
     /// Zero ends a hold.
@@ -94,7 +101,7 @@ impl Turn<'_> {
         }
     }
 
-    pub fn restart_timers(&mut self) {
+    fn restart_timers(&mut self) {
         self.watch.phase_began = self.now.steady;
         self.watch.timers_began = self.now.steady;
     }

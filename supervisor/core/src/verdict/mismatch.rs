@@ -8,7 +8,7 @@ use super::{Scene, Seen, Verdict, name_ranks};
 use crate::signal::Offer;
 use crate::{Kind, Rank, transport};
 
-/// How long a tie is left open for a third rank to break it.
+/// How long other ranks are given to take sides. A tie that they could break waits for `silent`.
 const GATHER: Duration = Duration::from_millis(200);
 
 pub(super) fn incompatible(scene: &Scene) -> Option<Verdict> {
@@ -47,11 +47,11 @@ fn by_counters<'a>(scene: &Scene<'a>, members: &Members<'a>) -> Option<Verdict> 
         .into_values()
         .find(|level| level.iter().any(|(_, at)| at.latest != level[0].1.latest))?;
     let age = split.iter().map(|(_, at)| at.age).min()?;
-    if split.len() < scene.job.plan.seats.len() && age < GATHER {
-        return None;
-    }
     let claims = split.iter().map(|(seen, at)| (*seen, format!("entered {}", describe(at))));
-    Some(blame_the_minority(scene, claims, age))
+    let verdict = blame_the_minority(scene, claims, age);
+    let is_open_tie = verdict.culprits.len() == split.len() && split.len() < members.len();
+    let patience = if is_open_tie { scene.job.spec.timeouts.silent } else { GATHER };
+    (split.len() == scene.job.plan.seats.len() || age >= patience).then_some(verdict)
 }
 
 /// Where counters no longer show it, the rank that figures in most complaints.
@@ -75,7 +75,9 @@ fn by_word(scene: &Scene) -> Option<Verdict> {
     }
     let reasons = complaints.iter().map(|(by, breakage)| format!("rank {by}: {}", breakage.reason));
     verdict.evidence.extend(reasons);
-    Some(verdict)
+    let have_all_spoken = scene.all(|seen| scene.sdk(seen).is_some_and(|it| it.breakage.is_some()));
+    let is_open_tie = verdict.culprits.len() > 1 && !have_all_spoken;
+    (!is_open_tie || age >= scene.job.spec.timeouts.silent).then_some(verdict)
 }
 
 /// Blames all who differ from the largest camp, and everyone if no camp is largest.

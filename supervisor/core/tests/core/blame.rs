@@ -128,6 +128,35 @@ fn the_odd_one_out_is_the_mismatch() {
 }
 
 #[test]
+fn a_tie_between_two_collectives_waits_for_the_rank_that_can_break_it() {
+    let mut stage = three_ranks();
+    count(&mut stage, [(8, 7, "barrier"), (8, 7, "all-reduce"), (7, 7, "all-reduce")]);
+    stage.pass(2.0);
+    assert_eq!(stage.blames(), []);
+    count(&mut stage, [(8, 7, "barrier"), (8, 7, "all-reduce"), (8, 7, "all-reduce")]);
+    stage.pass(0.1);
+    assert_eq!(stage.blames(), [(Kind::Mismatch, vec![0])]);
+}
+
+#[test]
+fn ranks_that_die_together_are_one_incident_however_slow_the_store() {
+    let mut stage = three_ranks();
+    for rank in 0..3 {
+        stage.rank(rank).sdk = Some(Sdk { epoch: Epoch(1), ready: true, ..Sdk::default() });
+    }
+    stage.pass(1.0);
+    stage.is_store_down = true;
+    for rank in 0..2 {
+        stage.exit(rank, Ending::Signal(9));
+        stage.pass(0.1);
+    }
+    stage.pass(1.0);
+    stage.is_store_down = false;
+    stage.pass(1.0);
+    assert_eq!(stage.blames(), [(Kind::RankExited, vec![0, 1])]);
+}
+
+#[test]
 fn ranks_of_different_versions_are_not_retried() {
     let mut stage = three_ranks();
     for (rank, protocol) in [(0, 1), (1, 1), (2, 2)] {

@@ -15,8 +15,9 @@ use tokio::time::sleep;
 use super::Refusal;
 use super::processes::{Run, Stopped, variable};
 
-/// For a save that was under way when the rank was stopped.
-const COMMIT_WITHIN: Duration = Duration::from_millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// Any longer, and the rank might be found frozen.
+const LOOKS_WHILE_STOPPED: usize = 4;
 
 /// A store that has changed places with a plain file. An empty place would pass for a new store.
 pub(super) struct Hidden {
@@ -79,8 +80,7 @@ pub(super) async fn corrupt(
     pid: u32,
     store: &Path,
 ) -> Result<Damage, Refusal> {
-    let (victim, _stopped) = (run.member(pid)?, Stopped::new(run.tree(pid)?));
-    sleep(COMMIT_WITHIN).await;
+    let (victim, _stopped) = (run.member(pid)?, stop_between_saves(run, rank, pid, store).await?);
     let [.., _, newest] = &saves(store)[..] else {
         return Err("the store has no older checkpoint to fall back to".into());
     };
@@ -91,6 +91,38 @@ pub(super) async fn corrupt(
     }
     victim.signal(Signal::KILL);
     Ok(damage)
+}
+
+/// A save that has this rank's shard could yet be committed, and replace the one that we damage.
+async fn stop_between_saves(
+    run: Run<'_>,
+    rank: u32,
+    pid: u32,
+    store: &Path,
+) -> Result<Stopped, Refusal> {
+    loop {
+        let stopped = Stopped::new(run.tree(pid)?);
+        for _ in 0..LOOKS_WHILE_STOPPED {
+            sleep(LOOK_EVERY).await;
+            // Rank 0 is the one that commits.
+            if rank == 0 || !has_uncommitted_shard(store, rank) {
+                return Ok(stopped);
+            }
+        }
+        drop(stopped);
+        sleep(LOOK_EVERY).await;
+    }
+}
+
+fn has_uncommitted_shard(store: &Path, rank: u32) -> bool {
+    let numbers = |name: &str| {
+        let (generation, save) = name.split_once('-')?;
+        Some((generation.parse::<u64>().ok()?, save.parse::<u64>().ok()?))
+    };
+    let (newest, suffix) =
+        (saves(store).last().and_then(|it| numbers(it)), format!("-{rank}.json"));
+    let of_rank = |path: PathBuf| numbers(path.file_name()?.to_str()?.strip_suffix(&suffix)?);
+    files(&store.join("shards")).map(of_rank).any(|save| save > newest)
 }
 
 /// The generation and save of each checkpoint, as they stand in its files' names, oldest first.

@@ -217,7 +217,12 @@ impl Daemon {
                 self.launcher.clear(token);
             }
             News::Attached(reply) => drop(reply.send(kept.ring.subscribe())),
-            News::Rank(state) => kept.sdk = Some(state),
+            News::Rank(state) => {
+                if kept.sdk.as_ref().map_or(0, |known| known.epoch) < state.epoch {
+                    tracing::info!(slot = %token, "a rank has heard of epoch {}", state.epoch);
+                }
+                kept.sdk = Some(state);
+            }
         }
     }
 

@@ -219,6 +219,8 @@ impl Keeper {
             if !self.is_stopping_gently {
                 self.kill();
             }
+            // Whoever learns that the job has ended takes one last look at its logs.
+            self.output.flush().await;
         } else if !is_gone {
             return;
         }

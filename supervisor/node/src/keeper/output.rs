@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use ringkeeper_host::log::{Line, Writer, uncoloured};
 use tokio::net::unix::pipe::Receiver;
+use tokio::sync::watch;
 
 const LONGEST_LINE: usize = 64 << 10;
 const READ: usize = 16 << 10;
@@ -20,6 +21,8 @@ const LAST_LINES: usize = 40;
 const LAST_LINE_CHARS: usize = 400;
 const SHOW_UNFINISHED_AFTER: Duration = Duration::from_secs(1);
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
+/// News of an exit waits for this, and must keep the bound on detection.
+const FLUSH_WITHIN: Duration = Duration::from_millis(300);
 
 pub(super) struct Output {
     /// Standard output and standard error, until they are closed.
@@ -28,6 +31,9 @@ pub(super) struct Output {
     last_redraw: Option<Instant>,
     dropped: usize,
     to_disk: SyncSender<String>,
+    /// Batches that were handed to the scribe, and those that it is done with.
+    queued: u64,
+    written: watch::Receiver<u64>,
     scribe: JoinHandle<()>,
 }
 
@@ -39,10 +45,11 @@ impl Output {
             Receiver::from_owned_fd(pipe.into()).map(|it| (it, Splitter::default()))
         };
         let (to_disk, batches) = mpsc::sync_channel::<String>(BACKLOG);
-        let mut log = Writer::new(log);
+        let (mut log, (progress, written)) = (Writer::new(log), watch::channel(0));
         let scribe = thread::Builder::new().spawn(move || {
             for batch in batches {
                 let _ = log.write_all(batch.as_bytes());
+                progress.send_modify(|written| *written += 1);
             }
         })?;
         let streams = [Some(stream(out)?), Some(stream(err)?)];
@@ -52,6 +59,8 @@ impl Output {
             last_redraw: None,
             dropped: 0,
             to_disk,
+            queued: 0,
+            written,
             scribe,
         };
         Ok((output, [rank_out.into(), rank_err.into()]))
@@ -88,6 +97,12 @@ impl Output {
             self.end_line(index, |_| true);
         }
         self.last_lines.iter().cloned().collect()
+    }
+
+    /// Gives the disk a moment to take what has been read.
+    pub async fn flush(&mut self) {
+        let is_done = self.written.wait_for(|written| *written == self.queued);
+        let _ = tokio::time::timeout(FLUSH_WITHIN, is_done).await;
     }
 
     /// Waits until all is on disk.
@@ -141,8 +156,10 @@ impl Output {
             let _ = writeln!(batch, "{}", Line::now(index == 1, is_transient, text));
         }
         if !batch.is_empty() {
-            self.dropped =
-                if self.to_disk.try_send(batch).is_ok() { 0 } else { self.dropped + count };
+            match self.to_disk.try_send(batch) {
+                Ok(()) => (self.queued, self.dropped) = (self.queued + 1, 0),
+                Err(_) => self.dropped += count,
+            }
         }
     }
 }
