@@ -56,9 +56,7 @@ fn ranks_that_their_node_ended_as_the_controller_returned_make_no_second_inciden
         stage.rank(rank).sdk = Some(Sdk { epoch: Epoch(1), ready: true, ..Sdk::default() });
     }
     stage.pass(1.0);
-    stage.nodes[0].incarnation += 1;
-    stage.nodes[0].processes.clear();
-    stage.pass(0.1);
+    stage.reboot(0);
     assert_eq!(stage.last_incident().action, "replace rank 0 and re-form the ring, on n0 n1 n2");
 
     // The reports that showed the others alive were old.

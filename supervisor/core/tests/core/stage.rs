@@ -96,6 +96,12 @@ impl Stage {
         self.cut.extend((0..self.nodes.len()).flat_map(|other| [(node, other), (other, node)]));
     }
 
+    pub fn reboot(&mut self, node: usize) {
+        self.nodes[node].incarnation += 1;
+        self.nodes[node].processes.clear();
+        self.step(Input::Node(self.nodes[node].clone()));
+    }
+
     pub fn heal(&mut self) {
         self.unheard.clear();
         self.cut.clear();
