@@ -31,7 +31,7 @@ pub(crate) enum Request {
     Submit(Box<JobSpec>, Origin, oneshot::Sender<Result<(Submitted, Confirmation), Rejection>>),
     Command(Command, oneshot::Sender<Confirmation>),
     Status { all_runs: bool, reply: oneshot::Sender<Status> },
-    Follow(RunId, mpsc::Sender<Update>),
+    Follow(RunId, oneshot::Sender<mpsc::Receiver<Update>>),
 }
 
 /// Says when the store has taken a request's changes, or why it has not.
@@ -178,9 +178,9 @@ impl Driver {
                 }
                 let _ = reply.send(Status { controller: Some(controller), ..status });
             }
-            Request::Follow(run, updates) => {
+            Request::Follow(run, reply) => {
                 self.had_work = true;
-                self.subscribers.follow(&self.cluster, run, updates);
+                let _ = reply.send(self.subscribers.follow(&self.cluster, run));
             }
         }
     }

@@ -39,11 +39,14 @@ impl Subscribers {
         self.nodes.insert(node, orders);
     }
 
-    pub fn follow(&mut self, cluster: &Cluster, run: RunId, updates: mpsc::Sender<Update>) {
+    /// For a run that is not known, the updates end at once.
+    pub fn follow(&mut self, cluster: &Cluster, run: RunId) -> mpsc::Receiver<Update> {
+        let (updates, receiver) = mpsc::channel(256);
         if let Some(job) = followed(cluster, run) {
             let _ = updates.try_send(Update { job: Some(job.clone()), incidents: Vec::new() });
             self.followers.push(Follower { run, updates, last_told: job });
         }
+        receiver
     }
 
     pub fn is_attached(&self, node: &NodeName) -> bool {

@@ -6,7 +6,6 @@ use ringkeeper_core::spec::{JobFile, Setting, decode};
 use ringkeeper_core::{Command, Input, NodeName, Origin, Refusal, RunId, Submitted};
 use ringkeeper_proto::operator::operator_server::Operator;
 use ringkeeper_proto::operator::{self as pb, Done, Receipt, Submission, Update};
-use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
@@ -98,8 +97,9 @@ impl Operator for Api {
     }
 
     async fn follow(&self, call: Call<pb::FollowRequest>) -> Answer<Self::FollowStream> {
-        let (run, (sender, updates)) = (RunId(call.get_ref().run), mpsc::channel(256));
-        self.tell(Request::Follow(run, sender)).await?;
+        let run = RunId(call.get_ref().run);
+        // Asked and not told: from a driver that is retiring, silence would mean an unknown run.
+        let updates = self.ask(|reply| Request::Follow(run, reply)).await?;
         // Read after subscribing, so that none falls between. With the store down, go on without.
         let past = timeout(Duration::from_secs(1), self.driver.store.incidents(Some(run))).await;
         let past = past.ok().and_then(Result::ok).unwrap_or_default();
@@ -130,5 +130,33 @@ impl From<Rejection> for Status {
             Rejection::Refused(refusal) => Self::failed_precondition(refusal.to_string()),
             Rejection::StoreDown(error) => Self::data_loss(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ringkeeper_host::Home;
+
+    use super::*;
+    use crate::driver::Handle;
+    use crate::monitor::Monitor;
+    use crate::{Config, Store};
+
+    #[tokio::test]
+    async fn a_follower_that_a_retiring_driver_never_saw_is_told_to_call_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::at(folder.path()).unwrap();
+        home.create().unwrap();
+        let store = Store::open(&home, None).unwrap();
+        let (machine, local_nodes, stays, etcd, membership) = Default::default();
+        let monitor =
+            Monitor::start(Config { home, machine, local_nodes, stays, etcd, membership });
+        let (requests, mut inbox) = tokio::sync::mpsc::channel(1);
+        let api = Api::new(Handle { requests, store, monitor: monitor.unwrap() });
+
+        let retire = async { drop(inbox.recv().await) };
+        let (answer, ()) =
+            tokio::join!(api.follow(Call::new(pb::FollowRequest { run: 1 })), retire);
+        assert_eq!(answer.err().map(|status| status.code()), Some(tonic::Code::Unavailable));
     }
 }
