@@ -7,11 +7,11 @@ use ringkeeper_core::spec::JobSpec;
 use ringkeeper_core::{
     Cluster, Command, Commit, Input, NodeName, Now, Origin, Refusal, RunId, Submitted, signal,
 };
+use ringkeeper_host::Metronome;
 use ringkeeper_proto::gateway::{GatewayState, Route};
 use ringkeeper_proto::node::Orders;
 use ringkeeper_proto::operator::{Status, Traffic, Update};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{MissedTickBehavior, interval};
 
 use crate::committer::Committer;
 use crate::monitor::{Monitor, News};
@@ -19,7 +19,7 @@ use crate::store::{Leadership, Store, StoreError};
 use crate::subscribers::Subscribers;
 use crate::{Config, wire};
 
-const TICK: Duration = Duration::from_millis(100);
+pub(crate) const TICK: Duration = Duration::from_millis(100);
 /// How long a new controller waits for the job that it was started for.
 const FIRST_JOB_WITHIN: Duration = Duration::from_secs(2);
 
@@ -101,9 +101,8 @@ impl Driver {
     }
 
     /// Runs until no job is left, or until the store says that another controller leads.
-    pub async fn run(mut self) -> Result<(), StoreError> {
-        let mut ticks = interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    pub async fn run(mut self, ticks: Metronome) -> Result<(), StoreError> {
+        self.step(Input::Tick);
         while self.config.stays || self.committer.is_busy() || !self.is_done() {
             tokio::select! {
                 Some(request) = self.requests.recv() => self.serve(request),
@@ -114,7 +113,7 @@ impl Driver {
                         self.monitor.tell(News::StoreDown(error.to_string()));
                     },
                 },
-                _ = ticks.tick() => {
+                () = ticks.tick() => {
                     self.step(Input::Tick);
                     self.subscribers.send_updates(&self.cluster, &[]);
                 }

@@ -78,6 +78,8 @@ pub enum Error {
     Port { address: SocketAddr, source: io::Error },
     #[error("cannot start the monitor: {0}")]
     Monitor(io::Error),
+    #[error("cannot start a timer: {0}")]
+    Timer(io::Error),
     #[error("the API failed: {0}")]
     Api(#[from] tonic::transport::Error),
 }

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use ringkeeper_host::Metronome;
 use ringkeeper_proto::gateway::gateways_server::GatewaysServer;
 use ringkeeper_proto::machines::machines_server::MachinesServer;
 use ringkeeper_proto::node::nodes_server::NodesServer;
@@ -14,7 +15,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
 
 use crate::api::{self, Api};
-use crate::driver::Driver;
+use crate::driver::{Driver, TICK};
 use crate::monitor::Monitor;
 use crate::switchboard::{Route, Switchboard};
 use crate::{Candidate, Config, Error, Leadership, Store, StoreError, machines};
@@ -90,6 +91,6 @@ async fn lead(
         .serve_with_incoming(ReceiverStream::new(incoming).map(Ok::<_, Infallible>));
     tokio::select! {
         failed = server => Ok(failed?),
-        ended = driver.run() => Ok(ended?),
+        ended = driver.run(Metronome::start(TICK).map_err(Error::Timer)?) => Ok(ended?),
     }
 }

@@ -3,7 +3,9 @@
 mod home;
 mod lock;
 pub mod log;
+mod metronome;
 pub mod process;
 
 pub use home::{Home, make_private};
 pub use lock::Lock;
+pub use metronome::Metronome;

@@ -5,9 +5,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
@@ -68,8 +70,18 @@ pub struct Stat {
 
 impl Stat {
     pub fn of(pid: u32) -> Option<Self> {
+        Self::read(&Self::open(pid)?)
+    }
+
+    /// For whoever reads it often: opening costs more than reading.
+    pub fn open(pid: u32) -> Option<File> {
+        File::open(format!("/proc/{pid}/stat")).ok()
+    }
+
+    /// `None` once the process has been reaped.
+    pub fn read(file: &File) -> Option<Self> {
         let mut bytes = [0; 1024];
-        let length = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut bytes).ok()?;
+        let length = file.read_at(&mut bytes, 0).ok()?;
         Self::parse(&bytes[..length])
     }
 
@@ -142,7 +154,10 @@ pub fn text_variables() -> BTreeMap<String, String> {
 
 /// The pid last given out. While it stands still, no tree has grown.
 pub fn newest_pid() -> Option<u32> {
-    fs::read_to_string("/proc/loadavg").ok()?.split_ascii_whitespace().last()?.parse().ok()
+    static LOAD: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/loadavg").ok());
+    let mut bytes = [0; 128];
+    let length = LOAD.as_ref()?.read_at(&mut bytes, 0).ok()?;
+    str::from_utf8(&bytes[..length]).ok()?.split_ascii_whitespace().last()?.parse().ok()
 }
 
 /// Puts this thread ahead of ranks that saturate the machine, if we are allowed to. What it starts

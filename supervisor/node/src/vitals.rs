@@ -1,6 +1,7 @@
 //! Turns samples of a rank's processes and counter page into ages.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use rustix::process::Signal;
 const WORK_TICKS: u64 = 3;
 const WORK_WINDOW: Duration = Duration::from_millis(280);
 const MOST_PIDS: usize = 256;
+const MOST_OPEN_FILES: usize = 4;
 
 pub(crate) struct Vitals {
     /// The keeper, or a container's first process.
@@ -38,6 +40,7 @@ struct CounterAges {
 #[derive(Default)]
 struct Member {
     own_pid: u32,
+    stat: Option<File>,
     start_ticks: Option<u64>,
     stopped_for: Option<Duration>,
 }
@@ -69,10 +72,12 @@ impl Vitals {
 
     pub fn find_members(&mut self) {
         for pid in process::descendants(self.ancestor) {
-            let own_pid = || process::own_pid(pid).unwrap_or(pid);
-            self.members
-                .entry(pid)
-                .or_insert_with(|| Member { own_pid: own_pid(), ..Member::default() });
+            let may_stay_open = self.members.len() < MOST_OPEN_FILES;
+            self.members.entry(pid).or_insert_with(|| Member {
+                own_pid: process::own_pid(pid).unwrap_or(pid),
+                stat: may_stay_open.then(|| Stat::open(pid)).flatten(),
+                ..Member::default()
+            });
         }
     }
 
@@ -141,7 +146,8 @@ impl Vitals {
     fn sample_members(&mut self, elapsed: Duration) {
         let (mut ticks, mut is_active, keeper) = (0, false, self.ancestor);
         self.members.retain(|pid, member| {
-            let Some(stat) = Stat::of(*pid) else { return false };
+            let stat = member.stat.as_ref().map_or_else(|| Stat::of(*pid), Stat::read);
+            let Some(stat) = stat else { return false };
             if *member.start_ticks.get_or_insert(stat.start_ticks) != stat.start_ticks {
                 return false;
             }

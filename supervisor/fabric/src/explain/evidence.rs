@@ -197,8 +197,9 @@ impl Evidence {
         let has_room = witnesses.len() < MOST_WITNESSES;
         let may_be_survived = matches!(clue, Clue::Of(_, Weight::Survivable | Weight::Ambiguous));
         match witnesses.get_mut(&who) {
+            // Not `==`: on empty strings, memcmp with AVX-512 takes longer than all else here.
             Some(known)
-                if known.value == value
+                if known.value.bytes().eq(value.bytes())
                     && (!may_be_survived || known.is_error || !line.is_error()) =>
             {
                 known.last = at

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::str::FromStr;
 
-use memchr::memchr2_iter;
+use memchr::{memchr2_iter, memmem};
 
 pub struct Line<'a> {
     pub number: u64,
@@ -134,7 +134,8 @@ impl<'a> Prefix<'a> {
 
     /// vLLM and Ray: (Worker_TP1 pid=9), (VllmWorker rank=1 pid=9), (Actor pid=9, ip=10.0.0.2)
     fn read_process(&mut self, inside: &'a str) {
-        let Some((name, rest)) = inside.split_once("pid=") else { return };
+        let Some(at) = memmem::find(inside.as_bytes(), b"pid=") else { return };
+        let (name, rest) = (&inside[..at], &inside[at + "pid=".len()..]);
         self.pid = leading(rest);
         self.host = rest.split_once("ip=").map(|it| word(it.1)).or(self.host);
         let rank = name.strip_prefix("Worker_TP").or(name.strip_prefix("VllmWorker rank="));

@@ -6,14 +6,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use ringkeeper_host::process;
+use ringkeeper_host::{Metronome, process};
 use ringkeeper_proto::local;
 use ringkeeper_proto::node::{Orders, Report};
 use ringkeeper_proto::rank::rendezvous_server::RendezvousServer;
 use ringkeeper_proto::rank::{RankState, RingOrder};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
-use tokio::time::{MissedTickBehavior, interval};
 use tonic::transport::Server;
 
 use crate::gpus::Gpus;
@@ -66,6 +65,7 @@ pub(crate) struct Daemon {
     holdups: BTreeMap<u64, String>,
     events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
     reports: watch::Sender<Report>,
+    samples: Metronome,
     last_sample: Instant,
     last_report: Instant,
     newest_pid: Option<u32>,
@@ -116,6 +116,7 @@ impl Daemon {
             holdups: BTreeMap::new(),
             events: mpsc::channel(1024),
             reports: watch::Sender::new(identity),
+            samples: Metronome::start(SAMPLE_EVERY)?,
             last_sample: Instant::now(),
             last_report: Instant::now(),
             newest_pid: None,
@@ -153,12 +154,10 @@ impl Daemon {
     }
 
     pub async fn run(mut self) {
-        let mut samples = interval(SAMPLE_EVERY);
-        samples.set_missed_tick_behavior(MissedTickBehavior::Delay);
         while !self.may_exit() {
             let event = tokio::select! {
                 event = self.events.1.recv() => event,
-                _ = samples.tick() => None,
+                () = self.samples.tick() => None,
             };
             // Before the event, whose ages are as of now.
             let is_tick = event.is_none();

@@ -239,7 +239,8 @@ fn hung_up(evidence: &mut Evidence, line: &Line) -> Option<()> {
     let peer = if line.phrase.contains("closed") {
         line.after
     } else {
-        line.before.rsplit_once(" from")?.1
+        // `contains` is much the quicker, and most such lines name no peer.
+        line.before.contains(" from").then(|| line.before.rsplit_once(" from"))??.1
     };
     let host = Some(evidence.roster.host(word(peer.trim_start_matches([' ', '['])))?);
     let who = Who { host, part: evidence.position(line).part, ..Who::default() };
