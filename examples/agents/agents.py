@@ -65,6 +65,7 @@ class Agent:
         task = (
             f"Count the days on which the lamp failed at {station}, then file a report."
         )
+        self.station = station
         path = logbook.folder / f"{station}.json"
         self.checkpoint = Checkpoint(path, len(logbook.entries), task)
 
@@ -88,7 +89,7 @@ class Agent:
 
     def use(self, call: dict[str, Any]) -> None:
         result = self.logbook.run(
-            call["function"]["name"], call["function"]["arguments"]
+            self.station, call["function"]["name"], call["function"]["arguments"]
         )
         self.checkpoint.add(
             {"role": "tool", "tool_call_id": call["id"], "content": result}

@@ -42,10 +42,10 @@ class Logbook:
             f"Day {n}, {station}: {event}" for n, (station, event) in numbered
         )
 
-    def run(self, tool: str, arguments: str) -> str:
+    def run(self, caller: str, tool: str, arguments: str) -> str:
         """A mistake in the call is a result too: the model may correct it."""
         with (self.folder / "tool-runs.log").open("a") as log:
-            log.write(f"{tool} {' '.join(arguments.split())}\n")
+            log.write(f"{caller}: {tool} {' '.join(arguments.split())}\n")
         try:
             return self._run(tool, json.loads(arguments))
         except (ValueError, KeyError, TypeError) as error:

@@ -47,6 +47,7 @@ def train(ring: ringkeeper.Ring, options: argparse.Namespace) -> None:
         print(f"rank {ring.rank}, pid {os.getpid()}, goes on after step {done}")
 
         # This option keeps the order of DDP's sums from changing after a process's first step.
+        # PyTorch warns that it found nothing unused, which does not matter here.
         shared = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
         for step in range(done + 1, options.steps + 1):
             inputs, targets = batch(step, ring)

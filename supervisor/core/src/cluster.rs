@@ -73,8 +73,8 @@ pub enum Submitted {
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error(
-        "another job named {0:?} is running\n\
-         Give this one its own `name`, or stop that one with `supervisor down`."
+        "another job named {0:?} is running, from another file or with other --var flags\n\
+         Give this one the same or its own `name`, or stop that one with `supervisor down`."
     )]
     NameTaken(String),
     #[error(

@@ -14,6 +14,7 @@ use ringkeeper_drill::{
     Drill, Error, Extent, FORBIDDING_FILE, Fault, Options, Schedule, Up, sabotage,
 };
 use ringkeeper_host::Home;
+use ringkeeper_proto::is_errand;
 use ringkeeper_proto::operator::Status;
 
 use self::table::Table;
@@ -135,6 +136,17 @@ async fn prepare(home: &Home, args: &Args) -> Result<Options, Failure> {
     let afar = status.controller.as_ref().and(status.nodes.iter().find(|it| it.forbids_drills));
     if let Some(node) = here.or(afar.map(|node| node.name.clone())) {
         return Err(Failure::bad_input(Error::Forbidden(node)));
+    }
+
+    let live = status.jobs.iter().find(|job| !job.has_ended() && !is_errand(&job.name));
+    if let Some(job) =
+        live.filter(|job| args.yes && args.file.is_none() && job.name != stress::NAME)
+    {
+        return Err(Failure::bad_input(format_args!(
+            "with no job file, a drill strikes the stress worker and not {}\n\
+             Give that job's file and its --var flags, or leave out --yes.",
+            plain(&job.name)
+        )));
     }
 
     let mut arguments = args.up.arguments();

@@ -11,7 +11,7 @@ use super::up_flags::UpFlags;
 use crate::failure::Failure;
 use crate::machine::Settings;
 
-const NAME: &str = "drill-stress";
+pub const NAME: &str = "drill-stress";
 /// The fewest of which a majority can tell on one.
 const RANKS: usize = 3;
 

@@ -56,7 +56,7 @@ impl Table {
         report.notes.iter().for_each(|note| self.line(plain(note)));
         for it in &report.suggested_timeouts {
             self.line(format!(
-                "timeouts.{} is {} and could be {}: {}.",
+                "timeouts.{} is {}, and {} would leave ample room: {}.",
                 it.timeout, it.current, it.suggested, it.because
             ));
         }

@@ -144,9 +144,9 @@ async fn point_to_dashboard(client: &Client<'_>) {
 }
 
 async fn detach(client: &Client<'_>, receipt: Receipt, job: &Loaded) -> Result<(), Failure> {
-    let is_launched = |seen: &Job| match job.spec().serve {
-        Some(_) => seen.url.is_some(),
-        None => !seen.ranks.is_empty() && seen.ranks.iter().all(|rank| rank.pid.is_some()),
+    let is_launched = |seen: &Job| {
+        let has_ranks = !seen.ranks.is_empty() && seen.ranks.iter().all(|rank| rank.pid.is_some());
+        has_ranks && (seen.url.is_some() || job.spec().serve.is_none())
     };
     let say = |text: String| terminal::announce(&text);
     let launched = follow(client, receipt.run, say, |seen| seen.has_ended() || is_launched(seen));

@@ -32,6 +32,8 @@ fn a_running_job_is_drilled_only_with_leave_and_no_other_is_touched() {
     lab.write("namesake.toml", "name = 'ours'\ncommand = ['true']");
     let ran = lab.run(["drill", "namesake.toml", "--yes", "--faults", "kill", "--gap", "0s"]);
     assert_eq!(ran.code, Some(2), "{ran:?}");
+    let ran = lab.run(["drill", "--yes", "--faults", "kill"]);
+    assert!(ran.code == Some(2) && ran.stderr.contains("strikes the stress worker"), "{ran:?}");
     assert_eq!(job("ours"), ours);
 
     let report = drill(&lab, "job.toml --yes --faults kill,lost-node,kill-controller");
@@ -39,6 +41,9 @@ fn a_running_job_is_drilled_only_with_leave_and_no_other_is_touched() {
     assert_eq!(faults(&report)[1]["skipped"], r#"it would touch the job "other" too"#);
     assert_ne!(job("ours"), ours);
     assert_eq!(job("other"), other);
+
+    // The incident of the first drill is not held against the second.
+    assert_passed(&drill(&lab, "job.toml --yes --faults kill"), &["kill recovered"]);
 }
 
 #[test]

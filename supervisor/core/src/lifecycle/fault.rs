@@ -121,7 +121,9 @@ impl Turn<'_> {
 
     fn give_up(&mut self, reason: String) {
         self.note_action(format!("stop the job: {reason}"));
-        self.end(Outcome::Failed(reason));
+        let story =
+            self.job.open.last().map(|it| format!("; see `supervisor incidents {}`", it.id));
+        self.end(Outcome::Failed(reason + &story.unwrap_or_default()));
     }
 
     fn describe_plan(&self) -> String {

@@ -134,7 +134,7 @@ impl<'a> Drill<'a> {
         let (began, serves) = (lookout.now(), spec.serve.is_some());
         self.subject = Some(Subject::start(self.home, up, spec, lookout).await?);
         self.status().await?;
-        if !lookout.until(spec.timeouts.startup, View::is_running).await {
+        if !lookout.until(spec.timeouts.startup, |it| it.is_followed && it.is_running()).await {
             let job = lookout.read(|view| view.job.clone());
             return Err(match self.subject.take_if(|_| job.has_ended()) {
                 Some(subject) => subject.autopsy().await,

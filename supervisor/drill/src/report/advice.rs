@@ -25,11 +25,13 @@ pub struct Suggestion {
 pub(super) fn suggest(findings: &Findings, timeouts: &Timeouts, pulse: &Pulse) -> Vec<Suggestion> {
     let suggest = |timeout, current, least_seconds: u64, seen: Option<Duration>, ground: &str| {
         let seconds = least_seconds.max((MARGIN * seen?).as_secs_f64().ceil() as u64);
+        let is_lower = Duration::from_secs(seconds) < current;
+        let caveat = if is_lower { ", though real load may make that longer" } else { "" };
         Some(Suggestion {
             timeout,
             current: humantime::format_duration(current).to_string(),
             suggested: format!("{seconds}s"),
-            because: format!("{ground} {}", Short(seen?)),
+            because: format!("{ground} {}{caveat}", Short(seen?)),
         })
     };
     let (jitter, gap) = (findings.longest_jitter, pulse.longest_calm_gap);

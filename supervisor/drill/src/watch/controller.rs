@@ -32,6 +32,7 @@ pub(crate) async fn follow(mut api: Api, run: u64, lookout: Lookout) {
         if let Ok(mut updates) = api.follow(FollowRequest { run }).await {
             while let Ok(Some(update)) = updates.get_mut().message().await {
                 lookout.change(|view, now| {
+                    view.is_followed = true;
                     update.incidents.into_iter().for_each(|it| view.see_incident(it, now));
                     update.job.into_iter().for_each(|job| view.see_job(job, now));
                 });

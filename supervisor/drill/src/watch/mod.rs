@@ -29,6 +29,8 @@ pub(crate) struct View {
     pub job: Job,
     /// The last answer, and when it was asked for. Absent while no controller answers.
     pub status: Option<(Status, Duration)>,
+    /// The first update has come, and with it the run's earlier incidents.
+    pub is_followed: bool,
     pub observed: Observations,
     /// Incidents up to this id have been dealt with.
     dealt_with: u64,
