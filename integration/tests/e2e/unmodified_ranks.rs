@@ -104,9 +104,8 @@ fn a_job_that_always_crashes_fails_with_its_last_lines() {
         terminal.contains("exited with code 7\n  | loading\n  | out of cheese\n"),
         "{terminal}"
     );
-    assert!(
-        terminal.ends_with("failed: 5 restarts in a row made no progress (`restart.budget`)\n")
-    );
+    let reason = "5 restarts in a row made no progress (`restart.budget`)";
+    assert!(terminal.ends_with(&format!("failed: {reason}; see `supervisor incidents 6`\n")));
     // The record outlives every process.
     assert_eq!(lab.processes(), [0; 0]);
     assert_eq!(lab.status().jobs[0].state, "failed");
