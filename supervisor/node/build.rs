@@ -11,7 +11,11 @@ fn main() {
     let (out, worker) = (PathBuf::from(variable("OUT_DIR")), Path::new("../../worker"));
     println!("cargo::rerun-if-changed=build.rs");
     // A debug build has the plugin beside it, and is spared the wait.
-    if variable("PROFILE") != "release" || !worker.exists() {
+    let is_wanted = variable("PROFILE") == "release";
+    if is_wanted && !worker.exists() {
+        println!("cargo::warning=built outside the repository, so without the NCCL plugin");
+    }
+    if !is_wanted || !worker.exists() {
         return fs::write(out.join(FILE), []).expect("OUT_DIR is writable");
     }
     println!("cargo::rerun-if-changed={}", worker.display());
