@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader};
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{slice, thread};
 
 use serde_json::Value;
 
@@ -54,8 +54,16 @@ impl Stream {
     /// Waits for `count` more pieces than there are now.
     #[track_caller]
     pub fn await_more(&self, count: usize) {
-        let wanted = self.received().arrivals.len() + count;
-        self.await_while_open(|received| received.arrivals.len() >= wanted);
+        Self::await_more_of_each(slice::from_ref(self), count);
+    }
+
+    /// All are counted from now, as they run side by side.
+    #[track_caller]
+    pub fn await_more_of_each(streams: &[Self], count: usize) {
+        let so_far: Vec<_> = streams.iter().map(|it| it.received().arrivals.len()).collect();
+        for (stream, so_far) in streams.iter().zip(so_far) {
+            stream.await_while_open(|received| received.arrivals.len() >= so_far + count);
+        }
     }
 
     /// The first `bytes` of the text.
@@ -68,7 +76,8 @@ impl Stream {
     /// The whole text, of a stream that must end well.
     #[track_caller]
     pub fn await_end(&self) -> String {
-        assert_eq!(wait_for("the stream to end", || self.received().end.clone()), "[DONE]");
+        self.await_while_open(|received| received.end.is_some());
+        assert_eq!(self.received().end.as_deref(), Some("[DONE]"));
         self.text()
     }
 
@@ -79,13 +88,20 @@ impl Stream {
         pairs.map(|pair| pair[1] - pair[0]).max().unwrap_or_default()
     }
 
+    /// Patience is for each piece. How long all take is the machine's speed, which is not on trial.
     #[track_caller]
     fn await_while_open(&self, is_enough: impl Fn(&Received) -> bool) {
-        wait_for("the stream to go on", || {
+        let progress = |received: &Received| (received.arrivals.len(), received.end.is_some());
+        loop {
             let received = self.received();
-            assert!(is_enough(&received) || received.end.is_none(), "it ended: {:?}", received.end);
-            is_enough(&received).then_some(())
-        });
+            if is_enough(&received) {
+                return;
+            }
+            assert!(received.end.is_none(), "it ended: {:?}", received.end);
+            let before = progress(&received);
+            drop(received);
+            wait_for("the stream to go on", || (progress(&self.received()) > before).then_some(()));
+        }
     }
 
     fn received(&self) -> MutexGuard<'_, Received> {

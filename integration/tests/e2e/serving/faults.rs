@@ -30,7 +30,7 @@ impl Trial {
     fn start(streams: usize) -> Self {
         let server = Server::start();
         let (job, streams) = (server.job(), server.endless_streams(streams));
-        streams.iter().for_each(|stream| stream.await_more(20));
+        Stream::await_more_of_each(&streams, 20);
         Self { streams, server, job, blamed: Vec::new() }
     }
 
@@ -52,7 +52,8 @@ impl Trial {
         let (lab, before) = (&self.server.lab, self.job.pids());
         wait_for("the incidents", || (lab.faults().len() >= self.blamed.len()).then_some(()));
         self.job = lab.await_running_after(lab.faults().last().unwrap().epoch);
-        self.streams.iter().for_each(|stream| stream.await_more(5));
+        // Enough that a new checkpoint is made every few faults.
+        Stream::await_more_of_each(&self.streams, 16);
 
         assert_eq!(lab.faults().iter().map(|fault| fault.blame()).collect::<Vec<_>>(), self.blamed);
         let after = self.job.pids();
