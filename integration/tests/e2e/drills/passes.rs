@@ -95,3 +95,14 @@ fn faults_reach_the_ranks_of_other_machines_and_the_leaders_way_to_etcd() {
     );
     assert_eq!(report["notes"], serde_json::json!([]), "each machine was searched for orphans");
 }
+
+#[test]
+fn a_leader_without_etcd_is_replaced_and_the_ranks_beside_it_go_on() {
+    let Some(site) = Site::with_etcd(3) else { return };
+    let job = "command = ['test-rank', '--step-ms', '50']\nnodes = 2\non = ['n0', 'n1']";
+    site.machines[0].write("job.toml", job);
+    let report = drill(&site.machines[0], "job.toml --faults etcd-down");
+    assert_passed(&report, &["etcd-down undisturbed"]);
+    // Had renewals of its lease slipped through the cut, the leader would have stayed.
+    assert_ne!(site.machines[0].status().controller.unwrap().machine, "n0");
+}

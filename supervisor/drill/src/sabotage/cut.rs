@@ -1,4 +1,4 @@
-//! Deeds against the network. Each rule names one connection or one port of a process that is ours.
+//! Deeds against the network. Each rule names only sockets of a process that is ours.
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::nft::{Rule, Table};
+use super::pen::Pen;
 use super::processes::Run;
 use super::{Herald, Refusal, sockets};
 
@@ -81,13 +82,15 @@ fn rules(run: Run, link: &Link) -> Result<Vec<Rule>, Refusal> {
     Ok(pairs.into_iter().flat_map(|pair| pair.into_iter().take(directions)).collect())
 }
 
-/// Others may use that etcd from this machine, so the controller's connections are cut one by one,
-/// as it makes them.
+/// Others may use that etcd from this machine, so only the controller's connections are cut: those
+/// to come by a pen, or else one by one as they appear, when each may have carried a request.
 pub(super) async fn etcd(home: &Home, urls: &[String], herald: &Herald) -> Result<(), Refusal> {
     let controller = Lock::holder(&home.controller_lock());
     let addresses = |url: &String| reqwest::Url::parse(url).ok()?.socket_addrs(|| None).ok();
     let members: Vec<SocketAddr> = urls.iter().filter_map(addresses).flatten().collect();
-    let (mut table, mut cut) = (Table::new()?, BTreeSet::new());
+    let (table, _pen) =
+        controller.as_ref().and_then(|it| bar_new_connections(it.pid, &members)).unzip();
+    let (mut table, mut cut) = (table.map_or_else(Table::new, Ok)?, BTreeSet::new());
     let mut cut_new = || {
         let mut new = sockets::of(controller.as_slice(), "tcp");
         new.retain(|socket| members.contains(&socket.remote) && cut.insert(*socket));
@@ -109,4 +112,11 @@ pub(super) async fn etcd(home: &Home, urls: &[String], herald: &Herald) -> Resul
         last_two[1] = open;
         sleep(LOOK_FOR_CONNECTIONS_EVERY).await;
     }
+}
+
+fn bar_new_connections(pid: u32, members: &[SocketAddr]) -> Option<(Table, Pen)> {
+    let (mut table, pen) = (Table::new().ok()?, Pen::around(pid)?);
+    let rules: Vec<_> = members.iter().map(|&member| Rule::leaving(&pen, member)).collect();
+    table.drop_packets(&rules).ok()?;
+    Some((table, pen))
 }

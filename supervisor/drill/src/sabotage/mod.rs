@@ -6,6 +6,7 @@
 
 mod cut;
 mod nft;
+mod pen;
 pub(crate) mod processes;
 mod ranks;
 mod sockets;

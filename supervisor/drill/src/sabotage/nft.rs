@@ -2,9 +2,11 @@
 //! ends, so no rule can outlive even a saboteur that is killed.
 
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
+use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 
 use super::Refusal;
+use super::pen::Pen;
 use super::sockets::Socket;
 
 pub(super) struct Table {
@@ -78,6 +80,13 @@ impl Rule {
             let addresses = format!("{ip} saddr {} {ip} daddr {}", from.ip(), to.ip());
             Self(format!("{hook} {addresses} tcp sport {} tcp dport {}", from.port(), to.port()))
         })
+    }
+
+    /// What leaves for `to` on any socket that is opened in `pen`.
+    pub fn leaving(Pen { name, level, .. }: &Pen, to: SocketAddr) -> Self {
+        let ip = if to.is_ipv4() { "ip" } else { "ip6" };
+        let target = format!("{ip} daddr {} tcp dport {}", to.ip(), to.port());
+        Self(format!("output {target} socket cgroupv2 level {level} \"{name}\""))
     }
 
     /// What arrives at this UDP port, and what leaves from it.

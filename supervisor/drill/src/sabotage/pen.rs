@@ -1,0 +1,46 @@
+//! A cgroup that holds one process, so that a rule can name the sockets it has yet to open.
+//!
+//! It lies inside the process's own cgroup and limits nothing, so one that is left behind is harmless.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Where nft looks for cgroups.
+const ROOT: &str = "/sys/fs/cgroup";
+
+pub(super) struct Pen {
+    folder: PathBuf,
+    /// Its path under [`ROOT`].
+    pub name: String,
+    /// How deep it lies in the hierarchy.
+    pub level: usize,
+}
+
+impl Pen {
+    /// `None` where cgroups cannot be made, as in most containers.
+    pub fn around(pid: u32) -> Option<Self> {
+        let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+        let parent = cgroups.lines().find_map(|line| line.strip_prefix("0::/"))?;
+        let own = Path::new(parent).join(format!("ringkeeper-drill-{}", std::process::id()));
+        // Version 2 is mounted in the second place where version 1 is still in use.
+        let is_mounted = |at: &&str| Path::new(ROOT).join(at).join("cgroup.procs").exists();
+        let name = Path::new(["", "unified"].into_iter().find(is_mounted)?).join(&own);
+        let name = name.to_str().filter(|name| !name.contains('"'))?.to_owned();
+
+        let pen = Self { folder: Path::new(ROOT).join(&name), name, level: own.iter().count() };
+        fs::create_dir(&pen.folder).ok()?;
+        fs::write(pen.folder.join("cgroup.procs"), pid.to_string()).ok()?;
+        Some(pen)
+    }
+}
+
+impl Drop for Pen {
+    fn drop(&mut self) {
+        // The process may have had children meanwhile.
+        let inside = fs::read_to_string(self.folder.join("cgroup.procs")).unwrap_or_default();
+        for pid in inside.lines() {
+            let _ = fs::write(self.folder.with_file_name("cgroup.procs"), pid);
+        }
+        let _ = fs::remove_dir(&self.folder);
+    }
+}
