@@ -54,6 +54,8 @@ while_installing_test_tools() {
 
 need_test_tools() {
   need_python_packages
+  need_older_nccl
+  has gdb || apt_install gdb
   need_from_conda_forge minio minio-server
   need_from_conda_forge llama-server 'llama.cpp=9222=cpu*'
   has docker || apt_install docker.io
@@ -100,6 +102,15 @@ need_python_packages() {
     cp scripts/requirements.txt "$venv/"
   fi
   export PATH=$venv/bin:$PATH
+}
+
+# The NCCL of torch 2.11. It lies in the venv, off its import path, where the tests look for it.
+need_older_nccl() {
+  local version=2.28.9
+  local folder=$tools/venv/nccl-$version
+  [[ -d $folder ]] && return
+  uv pip install --quiet --python "$tools/venv" --no-deps --target "$folder.partial" "nvidia-nccl-cu13==$version"
+  mv "$folder.partial" "$folder"
 }
 
 # vLLM and SGLang for a CPU, and the model that they serve in the tests. It needs the test tools.

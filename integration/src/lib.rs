@@ -10,6 +10,7 @@ mod lab;
 pub mod llm;
 pub mod network;
 pub mod process;
+pub mod real_nccl;
 pub mod site;
 pub mod table;
 
