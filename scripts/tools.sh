@@ -35,12 +35,14 @@ need_build_tools() {
   has protoc || apt_install protobuf-compiler libprotobuf-dev
 }
 
-need_cross_compiler() {
-  local triple=$1-unknown-linux-gnu prefix=$1-linux-gnu
-  has "$prefix-g++" || apt_install "g++-${prefix//_/-}"
-  [[ -d $(rustc --print target-libdir --target "$triple") ]] || rustup target add "$triple"
-  local variable=CARGO_TARGET_${triple//-/_}_LINKER
-  export "${variable^^}=$prefix-gcc"
+need_packaging_tools() {
+  local venv=$tools/packaging
+  if [[ ! -x $venv/bin/maturin ]]; then
+    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3 python3-venv
+    python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet cargo-zigbuild==0.24.1 maturin==1.17.3 ziglang==0.17.1
+  fi
+  export PATH=$venv/bin:$PATH
 }
 
 # Runs a command, which keeps the processor busy, while the tests' tools are downloaded and unpacked.
