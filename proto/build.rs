@@ -15,6 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .type_attribute(".ringkeeper.operator", "#[derive(serde::Serialize)]")
         // A controller of release 0.1.0 sends a container as JSON.
         .type_attribute(".ringkeeper.node.Container", "#[derive(serde::Deserialize)]")
+        .field_attribute("node.Container.allows_io_uring", "#[serde(default)]")
         .type_attribute("node.Container.Entrypoint", "#[serde(transparent)]")
         // The `doctor` of release 0.1.0 sends its request as JSON.
         .type_attribute(".ringkeeper.task.CheckRequest", "#[derive(serde::Deserialize)]")

@@ -147,6 +147,7 @@ pub fn incident(id: u64, run: u64, kind: Kind) -> Incident {
         kind,
         culprits: Vec::new(),
         ras_suspects: Vec::new(),
+        phases: Vec::new(),
         evidence: vec![format!("evidence {id}")],
         action: "restarted".into(),
         outcome: Default::default(),

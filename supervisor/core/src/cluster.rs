@@ -9,6 +9,7 @@ use crate::members::Members;
 use crate::nodes::Nodes;
 use crate::signal::{Gateway, Report};
 use crate::spec::JobSpec;
+use crate::start_phases::StartHistory;
 use crate::time::PauseAwareClock;
 use crate::{
     Incident, Job, JobStatus, Member, NodeName, NodeSoftware, NodeStatus, Now, Orders, Origin,
@@ -205,7 +206,8 @@ impl Cluster {
         }
         let last = self.draft.keys().chain(self.ended.keys()).max();
         let run = RunId(last.map_or(1, |last| last.0 + 1));
-        self.draft.insert(run, Job::new(run, spec, origin));
+        let starts = StartHistory::inherited(&spec, self.ended.values().rev());
+        self.draft.insert(run, Job { starts, ..Job::new(run, spec, origin) });
         self.trackers.insert(run, JobTracker::new(self.now.steady));
         Ok(Submitted::New(run))
     }

@@ -32,6 +32,9 @@ pub struct Incident {
     /// The processes that NCCL's RAS named.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ras_suspects: Vec<crate::signal::Suspect>,
+    /// The phases of the engine's start that ended the outage.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub phases: Vec<crate::PhaseTime>,
     /// What was done about the fault, in words for a person. Code asks `outcome` instead.
     pub action: String,
     /// What was done about the fault.
@@ -222,6 +225,7 @@ impl PendingIncidents {
             culprits: verdict.culprits,
             evidence: verdict.evidence,
             ras_suspects: verdict.ras_suspects,
+            phases: Vec::new(),
             action: String::new(),
             outcome: IncidentOutcome::Restarted,
             detected_at: at,

@@ -11,6 +11,7 @@ use crate::nodes::Pair;
 use crate::restart_budget::RestartBudget;
 use crate::signal::{Checkpoint, Offer};
 use crate::spec::{JobSpec, Template, Topology};
+use crate::start_phases::StartHistory;
 use crate::{Epoch, Incident, NodeName, Part, Rank, RunId, Slot};
 
 /// One run of a job, as it is stored.
@@ -43,6 +44,9 @@ pub struct Job {
     pub(crate) url: Option<GatewayUrl>,
     /// The nodes on which `prepare` has succeeded.
     pub(crate) prepared: BTreeSet<NodeName>,
+    /// The starts of the engine that have succeeded.
+    #[serde(default)]
+    pub(crate) starts: StartHistory,
     /// Whether the ranks use the SDK, so that survivors can re-form their ring in place.
     #[serde(rename = "cooperative")]
     pub(crate) uses_sdk: bool,
@@ -207,6 +211,7 @@ impl Job {
             gateway: None,
             url: None,
             prepared: BTreeSet::new(),
+            starts: StartHistory::default(),
             uses_sdk: false,
             budget: RestartBudget::default(),
             open: Vec::new(),

@@ -22,6 +22,7 @@ mod placement;
 mod restart_budget;
 pub mod signal;
 pub mod spec;
+mod start_phases;
 mod status;
 mod straggler;
 mod time;
@@ -38,6 +39,7 @@ pub use members::Member;
 pub use offline_watchdog::{OfflineWatchdog, PeerHealth, RankHealth};
 pub use orders::{Launch, Orders, Ring, Route};
 pub use restart_budget::{DEFAULT_RESTART_BUDGET, RESTART_PROGRESS_MARGIN};
+pub use start_phases::{PhaseTime, StartPhase, StartProgress, StartSignals};
 pub use status::{JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus};
 /// Provides `iter()` on the enums of states and kinds.
 pub use strum::IntoEnumIterator;

@@ -116,6 +116,8 @@ pub struct Process {
     pub alarm: Option<Alarm>,
     /// Whether the process listens on the port that the node was told to watch.
     pub listens: bool,
+    /// How far the start of an engine has come.
+    pub start: crate::StartSignals,
     /// The total time that the process has spent in collectives.
     pub waited: Duration,
     /// The time since its GPUs last drew the power of real work, if they ever have.

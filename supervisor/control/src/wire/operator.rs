@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ringkeeper_core::{Child, Cluster, Incident, Job, JobStatus, Owner, RunId};
+use ringkeeper_core::{Child, Cluster, Incident, Job, JobStatus, Owner, PhaseTime, RunId};
 use ringkeeper_proto::gateway::{GatewayState, Traffic};
 use ringkeeper_proto::{is_system_job, millis, operator as pb};
 
@@ -111,6 +111,11 @@ fn job(job: JobStatus) -> pb::Job {
         url: job.url,
         gateway_pid: job.gateway_pid,
         ranks: ranks.collect(),
+        start: job.start.map(|it| pb::Start {
+            phase: it.phase.to_string(),
+            estimate_ms: it.estimate.map(millis),
+        }),
+        last_start: phases(&job.last_start),
         traffic: None,
         checkpoint: job.checkpoint.map(|checkpoint| pb::Checkpoint {
             step: checkpoint.step,
@@ -118,6 +123,12 @@ fn job(job: JobStatus) -> pb::Job {
             age_ms: wall_time().0.saturating_sub(checkpoint.at.0),
         }),
     }
+}
+
+fn phases(phases: &[PhaseTime]) -> Vec<pb::PhaseTime> {
+    let convert =
+        |it: &PhaseTime| pb::PhaseTime { name: it.phase.to_string(), ms: millis(it.took) };
+    phases.iter().map(convert).collect()
 }
 
 pub(crate) fn description(job: &Job) -> pb::Description {
@@ -144,6 +155,7 @@ pub(crate) fn incident(incident: &Incident) -> pb::Incident {
         kind: incident.kind.to_string(),
         culprits: culprits.collect(),
         children: children.collect(),
+        phases: phases(&incident.phases),
         ras_suspects: incident
             .ras_suspects
             .iter()

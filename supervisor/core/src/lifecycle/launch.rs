@@ -12,6 +12,14 @@ impl Reconciler<'_> {
         if self.job.hooks().next().is_some() { Phase::Preparing } else { Phase::Launching }
     }
 
+    /// Stores the phases of the start that has just ended, also in the incidents that led to it.
+    pub(super) fn record_start(&mut self) {
+        let epoch_age = self.tracker.epoch_began.map(|began| self.now.steady - began);
+        let phases = self.view().start_phases(epoch_age);
+        self.job.open.iter_mut().for_each(|incident| incident.phases.clone_from(&phases));
+        self.job.starts.record(phases, self.job.last_ring.clone());
+    }
+
     pub(super) fn await_hooks(&mut self) {
         let process = |hook: &SetupHook| self.nodes.process(hook.node, hook.slot);
         let done = self.job.hooks().filter(|it| process(it).is_some_and(Process::has_succeeded));

@@ -24,6 +24,8 @@ use crate::{Epoch, Incident, Job, NodeName, Now, Outcome, Phase, RunId};
 #[derive(Debug, Default)]
 pub(crate) struct JobTracker {
     pub gateway: signal::Gateway,
+    /// When the epoch began, if this controller began it.
+    epoch_began: Option<Duration>,
     phase_began: Duration,
     /// When waits began to count: at the phase's start, or when a hold or a declared wait ended.
     timers_began: Duration,
@@ -188,6 +190,7 @@ impl Reconciler<'_> {
     }
 
     fn run(&mut self) {
+        self.record_start();
         self.enter(Phase::Running);
         self.close_incidents();
     }

@@ -77,6 +77,7 @@ impl Reconciler<'_> {
     fn begin(&mut self, planned: Result<Plan, String>, backoff: Duration) {
         self.job.checkpoint = self.view().newest_checkpoint();
         self.job.epoch = Epoch(self.job.epoch.0 + 1);
+        self.tracker.epoch_began = Some(self.now.steady);
         self.tracker.broken_since = None;
         self.tracker.could_grow_since = None;
         self.tracker.jitter = JitterDetector::default();

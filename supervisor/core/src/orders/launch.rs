@@ -169,6 +169,9 @@ impl LaunchBuilder<'_> {
         if let Some(checkpoint) = self.job.checkpoint {
             launch.env.insert("RINGKEEPER_CHECKPOINT_STEP".into(), checkpoint.step.to_string());
         }
+        if self.job.starts_offline() {
+            launch.env.entry("HF_HUB_OFFLINE".into()).or_insert("1".into());
+        }
         if spec.gpus_per_rank > 0 {
             launch.env.insert("CUDA_VISIBLE_DEVICES".into(), assigned.gpus.join(","));
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::SpecError;
 use super::toml_reader::{Table, Value};
 
-const KEYS: [&str; 9] = [
+const KEYS: [&str; 11] = [
     "image",
     "mounts",
     "devices",
@@ -18,6 +18,8 @@ const KEYS: [&str; 9] = [
     "inherit",
     "user",
     "privileged",
+    "io_uring",
+    "cache_limit",
 ];
 
 /// The container in which each rank runs.
@@ -41,6 +43,17 @@ pub struct Container {
     pub user: Option<String>,
     /// Whether the container is privileged.
     pub is_privileged: bool,
+}
+
+/// The further settings of a [`Container`]. The default is how release 0.1.0 ran every container.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ContainerOptions {
+    /// Whether the container may use io_uring, which Docker forbids by default.
+    pub allows_io_uring: bool,
+    /// The size in bytes to which the job's cache folder is cut down when a run starts.
+    pub cache_limit: Option<u64>,
 }
 
 /// A bind mount of a container.
@@ -79,6 +92,13 @@ pub(super) fn read(root: &Table, folder: &Path) -> Result<Option<Container>, Spe
         user: table.read("user", Value::text)?,
         is_privileged: table.read("privileged", Value::switch)?.unwrap_or(false),
     }))
+}
+
+pub(super) fn read_options(table: &Table) -> Result<ContainerOptions, SpecError> {
+    Ok(ContainerOptions {
+        allows_io_uring: table.read("io_uring", Value::switch)?.unwrap_or(false),
+        cache_limit: table.read("cache_limit", Value::bytes)?,
+    })
 }
 
 /// Reads an image's name. The name becomes part of a URL, so only a valid reference is accepted.

@@ -44,7 +44,8 @@ pub(super) const KEYS: [&str; 21] = [
     "nccl",
     "performance",
 ];
-const RESTART_KEYS: [&str; 5] = ["budget", "limit", "start_budget", "warm", "evict_stragglers"];
+const RESTART_KEYS: [&str; 6] =
+    ["budget", "limit", "start_budget", "warm", "offline", "evict_stragglers"];
 
 /// What parsing a job file needs besides its text.
 #[derive(Clone, Debug, Default)]
@@ -184,6 +185,7 @@ fn spec(root: &Table, context: &FileContext) -> Result<JobSpec, SpecError> {
         serve_options: serve::read_options(root.table("serve")?)?,
         performance,
         container: container::read(root, folder)?,
+        container_options: container::read_options(&root.table("container")?)?,
         memory_floor: root
             .table("memory")?
             .only(&["floor"])?
@@ -193,6 +195,7 @@ fn spec(root: &Table, context: &FileContext) -> Result<JobSpec, SpecError> {
         restarts_warm: restart.read("warm", |it| warm_restart(it, root))? == Some(true),
         restart_limit: restarts("limit")?,
         start_budget: restarts("start_budget")?,
+        restarts_offline: restart.read("offline", Value::switch)? == Some(true),
         evicts_stragglers: restart.read("evict_stragglers", Value::switch)? == Some(true),
     })
 }

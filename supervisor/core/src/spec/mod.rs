@@ -12,7 +12,7 @@ mod toml_reader;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub use container::{Container, Mount};
+pub use container::{Container, ContainerOptions, Mount};
 pub use error::SpecError;
 pub use file::{FileContext, JobFile, MAX_FILE_BYTES, decode};
 pub use performance::*;
@@ -77,6 +77,9 @@ pub struct JobSpec {
     pub on: Vec<NodeName>,
     /// The container that each rank runs in, if any.
     pub container: Option<Container>,
+    /// The container's further settings.
+    #[serde(default)]
+    pub container_options: ContainerOptions,
     /// The bandwidth check and the tuning.
     #[serde(default)]
     pub performance: Performance,
@@ -93,6 +96,9 @@ pub struct JobSpec {
     pub restart_limit: Option<u32>,
     /// The restart budget for a program that exits with an error before it has ever made progress.
     pub start_budget: Option<u32>,
+    /// Whether ranks that restart on the same nodes are told not to call the model hub.
+    #[serde(default)]
+    pub restarts_offline: bool,
     /// Whether a straggler is replaced and its node quarantined.
     #[serde(default)]
     pub evicts_stragglers: bool,

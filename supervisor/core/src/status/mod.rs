@@ -39,6 +39,10 @@ pub struct JobStatus {
     pub gateway_pid: Option<u32>,
     /// The status of each rank.
     pub ranks: Vec<RankStatus>,
+    /// The start of an engine that is under way.
+    pub start: Option<crate::StartProgress>,
+    /// The phases of the engine's last start, which may be that of an earlier run.
+    pub last_start: Vec<crate::PhaseTime>,
     /// The newest checkpoint.
     pub checkpoint: Option<Checkpoint>,
     /// Problems that are not faults. A warning's text stays the same for as long as it holds.
@@ -183,6 +187,8 @@ impl JobView<'_> {
             url: job.url.filter(|_| !job.has_ended()).map(String::from),
             gateway_pid: job.gateway.as_ref().and_then(|it| live(Part::Gateway, it)?.pid),
             ranks: self.rank_statuses(&late),
+            start: self.start_progress(),
+            last_start: job.starts.last.clone(),
             checkpoint: self.newest_checkpoint(),
             warnings: self.warnings(&late),
         }

@@ -116,6 +116,7 @@ impl<'a> JobView<'a> {
             collective::will_not_abort,
             collective::stalled,
             start::timed_out,
+            start::hung,
         ];
         let mut verdict = judges.iter().find_map(|judge| judge(self))?;
         verdict

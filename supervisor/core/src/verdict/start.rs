@@ -1,10 +1,17 @@
 //! Detects `start-failed`: a process that cannot start, or is not ready in time.
 
+use std::time::Duration;
+
 use super::failure::quote;
-use super::{JobView, Verdict};
+use super::{JobView, SeenRank, Verdict};
 use crate::job::SetupHook;
 use crate::signal::{Ending, Exit};
-use crate::{Culprit, Kind, Part, Phase, Short};
+use crate::{Culprit, Kind, Part, Phase, Short, StartPhase};
+
+/// A start is overdue once it has taken this many times as long as the last.
+const OVERDUE_FACTOR: u32 = 3;
+/// Each start in a row that fails doubles the waits of the next, but only this often.
+const MAX_DOUBLINGS: usize = 5;
 
 /// Blames a program that cannot be run, or a setup command that fails.
 pub(super) fn refused(view: &JobView) -> Option<Verdict> {
@@ -31,6 +38,43 @@ pub(crate) fn not_started(what: &str, culprit: Culprit, exit: &Exit) -> Verdict 
     evidence.extend(quote(&exit.last_lines, Some(&exit.how)).chain(exit.findings.iter().cloned()));
     let verdict = Verdict::new(Kind::StartFailed, exit.age);
     Verdict { culprits: vec![culprit], evidence, is_permanent: true, ..verdict }
+}
+
+/// Blames an engine whose start is far past its usual time, and none of whose ranks does anything.
+pub(super) fn hung(view: &JobView) -> Option<Verdict> {
+    let job = view.job;
+    let is_starting = matches!(job.phase, Phase::Launching | Phase::AwaitingEngine);
+    // An earlier role may take long to start, and the last start may not have needed it to.
+    let is_engine_launched = is_starting && job.plan.stage == job.spec.main_role();
+    let usual = job.starts.time_from(StartPhase::Imports).filter(|_| is_engine_launched)?;
+    let failures = job.open.iter().filter(|it| it.kind == Kind::StartFailed).count();
+    let scale = 1 << failures.min(MAX_DOUBLINGS);
+
+    let inactivity = |seen: SeenRank| {
+        let process = seen.process;
+        let by_all_signs = process.start.inactive_for.min(process.idle);
+        process.pid.map(|_| by_all_signs.min(process.gpu_idle.unwrap_or(Duration::MAX)))
+    };
+    let inactive: Vec<_> = view.fresh().filter_map(inactivity).collect();
+    let inactive_for = inactive.iter().min()?.min(&view.watched);
+    let head = view.known().next()?;
+    let is_hung = inactive.len() == job.plan.assignments.len()
+        && *inactive_for >= job.spec.timeouts.collective * scale
+        && head.process.age >= usual * OVERDUE_FACTOR * scale;
+    if !is_hung {
+        return None;
+    }
+
+    let mut verdict = Verdict::new(Kind::StartFailed, *inactive_for);
+    let place = view.start_progress().map(|it| format!(" in the phase `{}`", it.phase));
+    let (place, age) = (place.unwrap_or_default(), Short(head.process.age));
+    let detail = format!("hangs{place}, {age} into a start that last took {}", Short(usual));
+    verdict.blame(view.culprit(head), detail);
+    verdict.evidence.push(format!(
+        "for {} (`timeouts.collective`) no rank has printed, or used a processor, a disk or a GPU",
+        Short(*inactive_for)
+    ));
+    Some(verdict)
 }
 
 pub(super) fn timed_out(view: &JobView) -> Option<Verdict> {

@@ -46,6 +46,7 @@ pub async fn reserve(home: &Home, home_number: u64) -> Result<(), Failure> {
         kind: Kind::Jitter,
         culprits: Vec::new(),
         ras_suspects: Vec::new(),
+        phases: Vec::new(),
         evidence: Vec::new(),
         action: String::new(),
         outcome: IncidentOutcome::Cleared,

@@ -8,6 +8,7 @@ mod output_analyzer;
 mod process_tree;
 pub(crate) mod protocol;
 mod rank_files;
+mod start_marks;
 pub(crate) mod workload;
 
 use std::future::pending;
@@ -36,7 +37,7 @@ const ADOPTION_TIMEOUT: Duration = Duration::from_secs(30);
 const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(1);
 /// How often SIGKILL is repeated until a tree is gone, since it may fork while it is being killed.
 const KILL_INTERVAL: Duration = Duration::from_millis(20);
-/// The node is told of errors in the output at once, but no more often than this.
+/// The node is told of news in the output at once, but no more often than this.
 const MIN_ERROR_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Runs a keeper. Standard input is a socket, on which the node says what to launch.
@@ -108,14 +109,14 @@ struct Keeper {
 
 impl Keeper {
     fn new(node: Connection, log: PathBuf) -> io::Result<Self> {
-        let (output, pipes) = Output::open(log)?;
+        let (output, pipes) = Output::open(log.clone())?;
         Ok(Self {
             node: Some(node),
             workload: None,
             output,
             pipes: Some(pipes),
             rank_files: RankFiles::new()?,
-            state: State { keeper: std::process::id(), ..State::default() },
+            state: State { keeper: std::process::id(), log: Some(log), ..State::default() },
             started: Instant::now(),
             exit: None,
             is_stopping_gently: false,
@@ -130,6 +131,7 @@ impl Keeper {
     fn start(&mut self, spec: &mut LaunchSpec) {
         self.rank_files.create(spec, &mut self.state);
         (self.started, self.exit) = (Instant::now(), None);
+        self.output.analyzer.forget_start();
         if let Some(Workload::ProcessTree(parked)) = &mut self.workload {
             return parked.wake(&spec.env);
         }
@@ -265,7 +267,8 @@ impl Keeper {
         let exit = self.exit.clone().filter(|_| is_gone || !self.is_stopping_gently);
         let exit = exit.map(|(exit, at)| Exit { age: at.elapsed(), ..exit });
         let (age, diagnosis) = (self.started.elapsed(), self.output.analyzer.diagnose());
-        let state = State { age, exit, is_gone, diagnosis, ..self.state.clone() };
+        let start_marks = self.output.analyzer.start_marks(self.started.into_std());
+        let state = State { age, exit, is_gone, diagnosis, start_marks, ..self.state.clone() };
         if let Some(node) = &mut self.node {
             // If the daemon is gone, the next read from it says so.
             let _ = node.send(&state).await;

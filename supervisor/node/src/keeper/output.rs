@@ -142,6 +142,7 @@ impl Output {
             let _ = writeln!(batch, "{}", Line::now(true, false, note));
         }
         for OutputLine { text, is_transient } in lines {
+            self.analyzer.look_for_phase(&text);
             if !is_transient {
                 self.analyzer.read(&text);
             } else if self.last_redraw.is_none_or(|last| last.elapsed() >= REDRAW_EVERY) {

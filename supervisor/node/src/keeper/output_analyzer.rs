@@ -1,12 +1,15 @@
-//! Keeps what an incident will need of a rank's output: its last lines, and its root error.
+//! Keeps what an incident will need of a rank's output: its last lines, its root error, and the
+//! phases of an engine's start.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use ringkeeper_core::StartPhase;
 use ringkeeper_fabric::explain::{Follower, Origin, TreeKill, Trouble};
 use ringkeeper_host::log::strip_escapes;
 
 use super::protocol::Diagnosis;
+use super::start_marks::StartMarks;
 
 const LAST_LINES: usize = 40;
 const LAST_LINE_CHARS: usize = 400;
@@ -19,6 +22,9 @@ pub(super) struct OutputAnalyzer {
     context: Vec<String>,
     /// What the last diagnosis was made from.
     diagnosed: (Option<Trouble>, Option<TreeKill>, Option<String>),
+    start_marks: StartMarks,
+    /// Whether a phase has begun since the marks were last asked for.
+    has_new_mark: bool,
 }
 
 impl OutputAnalyzer {
@@ -31,6 +37,22 @@ impl OutputAnalyzer {
         }
     }
 
+    /// Notes whether a line, or a frame of a progress bar, begins a phase of an engine's start.
+    pub fn look_for_phase(&mut self, text: &str) {
+        self.has_new_mark |= self.start_marks.read(text, Instant::now());
+    }
+
+    /// Each phase that has begun, with the time from `started` until then.
+    pub fn start_marks(&mut self, started: Instant) -> Vec<(StartPhase, Duration)> {
+        self.has_new_mark = false;
+        self.start_marks.since(started)
+    }
+
+    /// Forgets the phases so far, because the rank is woken or started anew.
+    pub fn forget_start(&mut self) {
+        self.start_marks = StartMarks::default();
+    }
+
     pub fn last_lines(&self) -> Vec<String> {
         self.last_lines.iter().cloned().collect()
     }
@@ -40,11 +62,12 @@ impl OutputAnalyzer {
         self.follower.findings().iter().map(ToString::to_string).collect()
     }
 
-    /// Whether a diagnosis would now differ from the last.
+    /// Whether a diagnosis or the marks of the start would now differ from the last.
     pub fn has_changed(&self) -> bool {
         let (follower, (trouble, tree_kill, file)) = (&self.follower, &self.diagnosed);
-        (follower.trouble(), follower.tree_kill(), follower.rendezvous_file())
-            != (trouble.as_ref(), *tree_kill, file.as_deref())
+        self.has_new_mark
+            || (follower.trouble(), follower.tree_kill(), follower.rendezvous_file())
+                != (trouble.as_ref(), *tree_kill, file.as_deref())
     }
 
     pub fn diagnose(&mut self) -> Diagnosis {

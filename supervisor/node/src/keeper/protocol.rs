@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use ringkeeper_core::StartPhase;
 use ringkeeper_host::process::Identity;
 use ringkeeper_proto::node::exit::How;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -57,6 +58,11 @@ pub(crate) struct State {
     pub ras: Option<SocketAddr>,
     #[serde(default)]
     pub diagnosis: Diagnosis,
+    /// Each phase of an engine's start that the output has shown, with the rank's age then.
+    #[serde(default)]
+    pub start_marks: Vec<(StartPhase, Duration)>,
+    /// The file that the rank's output goes to.
+    pub log: Option<PathBuf>,
 }
 
 /// What all of the rank's output says of its latest run of errors. Durations are ages.

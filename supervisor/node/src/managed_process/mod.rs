@@ -5,10 +5,12 @@ mod leftover_files;
 mod process_tracker;
 mod sampler;
 mod stall_evidence;
+mod start_activity;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use ringkeeper_core::StartPhase;
 use ringkeeper_host::process;
 use ringkeeper_proto::node::{self as pb, Process};
 use ringkeeper_proto::rank::{RankState, RingOrder};
@@ -20,6 +22,7 @@ use self::leftover_files::LeftoverFiles;
 use self::process_tracker::ProcessTracker;
 use self::sampler::Sampler;
 use self::stall_evidence::{STALL_THRESHOLD, StallEvidence};
+use self::start_activity::StartActivity;
 use crate::daemon::Event;
 use crate::exit_watch::ExitWatcher;
 use crate::file_thread::FileThread;
@@ -65,6 +68,7 @@ pub(crate) struct ManagedProcess {
     /// Whether the node has tried to start a warm spare for it.
     pub has_warm_spare: bool,
     warnings: Vec<String>,
+    start_activity: StartActivity,
     listens: bool,
     stall_evidence: StallEvidence,
     /// What the SDK last said, even if it has since disconnected.
@@ -97,6 +101,7 @@ impl ManagedProcess {
             gpu_idle: None,
             has_warm_spare: false,
             warnings: Vec::new(),
+            start_activity: StartActivity::default(),
             listens: false,
             stall_evidence: StallEvidence::default(),
             sdk: None,
@@ -288,6 +293,11 @@ impl ManagedProcess {
                 sampler.tracker.find();
             }
             sampler.sample(elapsed, self.state.pid);
+            let is_live_rank =
+                self.id.slot.part() == pb::slot::Part::Rank && self.state.exit.is_none();
+            if let Some(log) = self.state.log.as_deref().filter(|_| is_live_rank) {
+                self.start_activity.sample(elapsed, log, || sampler.tracker.pids().collect());
+            }
             self.leftovers.iter_mut().for_each(|files| files.sample(&sampler.tracker));
             if let Some(address) = self.state.ras.filter(|_| self.state.exit.is_none()) {
                 self.stall_evidence.poll(elapsed, address, sampler.waiting_for());
@@ -306,7 +316,13 @@ impl ManagedProcess {
             frozen: it.frozen.map(|rank| rank.0),
         });
         let notes = self.state.notes.as_deref().filter(|_| is_still && self.is_alive());
+        let mark = |(phase, at): &(StartPhase, Duration)| pb::StartMark {
+            phase: phase.to_string(),
+            at_ms: millis(*at),
+        };
         let mut report = Process {
+            start_marks: self.state.start_marks.iter().map(mark).collect(),
+            inactive_ms: millis(self.start_activity.inactive_for()),
             alarm: self.alarm.clone(),
             warnings: self.warnings.clone(),
             listens: self.listens,

@@ -9,10 +9,10 @@ use ringkeeper_core::signal::{
     Abandonment, Alarm, Breakage, Cause, Checkpoint, Counters, DeadChild, Diagnosis, Ending, Exit,
     Offer, Peer, Process, Ras, Report, Sdk, Stopped, Suspect,
 };
-use ringkeeper_core::spec::{Container, Engine, JobSpec, KeySource, Mount};
+use ringkeeper_core::spec::{Container, ContainerOptions, Engine, JobSpec, KeySource, Mount};
 use ringkeeper_core::{
     Ability, Cluster, Epoch, Launch, NodeName, NodeSoftware, Owner, Part, Rank, Ring, RunId, Slot,
-    WallTime,
+    StartSignals, WallTime,
 };
 use ringkeeper_proto::millis;
 use ringkeeper_proto::node::exit::How;
@@ -97,6 +97,7 @@ fn process(process: pb::Process) -> Process {
         }),
         alarm: process.alarm.map(alarm),
         listens: process.listens,
+        start: start_signals(&process.start_marks, process.inactive_ms),
         waited: Duration::from_millis(process.waited_ms),
         gpu_idle: process.gpu_idle_ms.map(Duration::from_millis),
         notes: process.notes,
@@ -104,6 +105,13 @@ fn process(process: pb::Process) -> Process {
         own_pids: process.own_pids,
         ras: process.ras.map(ras),
     }
+}
+
+/// A phase that only a newer node knows counts as part of the one before it.
+fn start_signals(marks: &[pb::StartMark], inactive_ms: u64) -> StartSignals {
+    let mark = |it: &pb::StartMark| Some((it.phase.parse().ok()?, Duration::from_millis(it.at_ms)));
+    let marks = marks.iter().filter_map(mark).collect();
+    StartSignals { marks, inactive_for: Duration::from_millis(inactive_ms) }
 }
 
 fn alarm(alarm: pb::Alarm) -> Alarm {
@@ -237,7 +245,10 @@ fn launch(mut launch: Launch, is_typed: bool) -> pb::Launch {
         awaited_port: launch.awaited_port.map(u32::from),
         gpus: launch.gpus,
         container: table.filter(|_| !is_typed).map(|table| json!(table).to_string()),
-        container_spec: table.filter(|_| is_typed).cloned().map(container),
+        container_spec: table
+            .filter(|_| is_typed)
+            .cloned()
+            .map(|it| container(it, spec.container_options)),
         gateway,
         memory_floor: spec.memory_floor,
         is_plugin_off: spec.is_plugin_off,
@@ -247,7 +258,7 @@ fn launch(mut launch: Launch, is_typed: bool) -> pb::Launch {
     }
 }
 
-fn container(table: Container) -> pb::Container {
+fn container(table: Container, options: ContainerOptions) -> pb::Container {
     let mount = |Mount { outside, inside, is_read_only }| container::Mount {
         outside,
         inside,
@@ -263,6 +274,8 @@ fn container(table: Container) -> pb::Container {
         inherit: table.inherit,
         user: table.user,
         is_privileged: table.is_privileged,
+        allows_io_uring: options.allows_io_uring,
+        cache_limit: options.cache_limit,
     }
 }
 
