@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use ringkeeper_core::Short;
-use ringkeeper_proto::operator::Incident;
+use ringkeeper_proto::operator::{Incident, PhaseTime};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
@@ -67,6 +67,12 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
         line(cells.collect::<String>().trim_end());
     }
+}
+
+/// The phases of a start, each with its time.
+pub fn phases(phases: &[PhaseTime]) -> String {
+    let describe = |it: &PhaseTime| format!("{} {}", plain(&it.name), millis(it.ms));
+    phases.iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 
 /// An incident in one line.

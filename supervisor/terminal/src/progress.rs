@@ -1,10 +1,10 @@
 //! Follows a run, and says each change in its state and each incident once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ringkeeper_client::{Client, Failure, HasState};
 use ringkeeper_core::{JobState, Kind};
-use ringkeeper_proto::operator::{Incident, Job, Update};
+use ringkeeper_proto::operator::{Incident, Job, Start, Update};
 
 use crate::print::{self, plain};
 
@@ -38,6 +38,8 @@ struct Progress {
     job: Job,
     incidents: BTreeMap<u64, Incident>,
     announced_epoch: u64,
+    /// The phases of the start under way that have been said. An engine may enter one twice.
+    announced_phases: BTreeSet<String>,
 }
 
 impl Progress {
@@ -73,6 +75,9 @@ impl Progress {
             && let Some(after) = incident.recovered_after_ms
         {
             news.push(format!("recovered from incident {id} in {}", print::millis(after)));
+            if !incident.phases.is_empty() {
+                news.push(format!("its start: {}", print::phases(&incident.phases)));
+            }
         }
         news
     }
@@ -99,6 +104,7 @@ impl Progress {
             }
             _ => {}
         }
+        news.extend(self.start_phase(job));
         // A warning that differs only in its numbers is not said again.
         let gist = |warning: &str| warning.replace(|c: char| c.is_ascii_digit() || c == '.', "");
         let is_new =
@@ -111,5 +117,16 @@ impl Progress {
             news.push(format!("epoch {}, pids by rank: {}", job.epoch, pids.join(" ")));
         }
         news
+    }
+
+    fn start_phase(&mut self, job: &Job) -> Option<String> {
+        if job.epoch != self.job.epoch {
+            self.announced_phases.clear();
+        }
+        let Start { phase, estimate_ms } = job.start.as_ref()?;
+        self.announced_phases.insert(phase.clone()).then_some(())?;
+        let estimate = estimate_ms.map(|ms| format!(", about {} to go", print::millis(ms)));
+        let (name, phase) = (plain(&job.name), plain(phase));
+        Some(format!("{name} is starting: {phase}{}", estimate.unwrap_or_default()))
     }
 }

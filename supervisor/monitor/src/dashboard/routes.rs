@@ -26,7 +26,7 @@ use crate::{metrics, wall_time};
 const STATUS_CACHE_TTL: Duration = Duration::from_millis(200);
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 11] = [
     ("main.js", SCRIPT, include_str!("page/main.js")),
     ("dom.js", SCRIPT, include_str!("page/dom.js")),
     ("api.js", SCRIPT, include_str!("page/api.js")),
@@ -34,6 +34,7 @@ const FILES: [(&str, &str, &str); 10] = [
     ("ring.js", SCRIPT, include_str!("page/ring.js")),
     ("throughput.js", SCRIPT, include_str!("page/throughput.js")),
     ("incidents.js", SCRIPT, include_str!("page/incidents.js")),
+    ("phases.js", SCRIPT, include_str!("page/phases.js")),
     ("logs.js", SCRIPT, include_str!("page/logs.js")),
     ("style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("icon.svg", "image/svg+xml", include_str!("page/icon.svg")),

@@ -3,6 +3,7 @@
 import { get } from "./api.js";
 import { $, formatTime, h, hasEnded, show, formatDuration, svg } from "./dom.js";
 import { blamed, interrupts } from "./job.js";
+import { partsOfOutage, phaseBar } from "./phases.js";
 
 /** The list's elements by incident id. They are reused, so that an open entry stays open as others arrive. */
 const entries = new Map();
@@ -68,8 +69,10 @@ function outcome(incident, isLive) {
 async function showEvidence(id, element) {
   if (!element.open) return;
   try {
-    const { run, epoch, detected_after_ms, action, evidence } = await get(`incidents/${id}`);
+    const incident = await get(`incidents/${id}`);
+    const { run, epoch, detected_after_ms, action, evidence, phases } = incident;
     show(element.lastChild,
+      phases.length > 0 && phaseBar(partsOfOutage(incident)),
       h("pre", {}, evidence.join("\n")),
       h("p", {}, `Seen after ${formatDuration(detected_after_ms)}. Action: ${action}.`),
       h("p", { class: "quiet" }, `run ${run} · epoch ${epoch} · `, h("code", {}, `supervisor incidents ${id}`)));

@@ -1,6 +1,7 @@
 // Shows the job's headline: its state, a sentence on its faults, and a few figures.
 
 import { $, plural, h, hasEnded, pill, show, formatDuration } from "./dom.js";
+import { describeStart, total } from "./phases.js";
 import { currentThroughput } from "./throughput.js";
 
 /** The most faults that the overview holds. */
@@ -14,11 +15,12 @@ export function showJob(job, faults, { times, now_ms, incidents }) {
     h("h1", {}, h("span", { class: "name" }, job.name), pill(job.state)),
     h("p", {}, job.reason && `${capitalise(job.reason)}. `, summariseFaults(own, now_ms, isTruncated)),
     h("p", { class: "quiet" }, `run ${job.run} · epoch ${job.epoch}`, job.url && ` · serves ${job.url}/v1`),
-    [held, ...job.warnings].filter(Boolean).map((text) => h("p", { class: "note warn" }, capitalise(text))));
+    [held, job.start && describeStart(job.start), ...job.warnings].filter(Boolean).map((text) => h("p", { class: "note warn" }, capitalise(text))));
 
   const { useful_ms, watched_ms } = times[job.run] ?? {};
   const throughput = currentThroughput(job);
   const recoveries = own.filter(interrupts).map((it) => it.recovered_after_ms).filter((ms) => ms != null);
+  const [slowest] = job.last_start.toSorted((a, b) => b.ms - a.ms);
   show($("figures"),
     watched_ms
       ? figure("Useful time", `${(Math.floor((1000 * useful_ms) / watched_ms) / 10).toFixed(1)}%`, `of ${formatDuration(watched_ms)}`)
@@ -30,6 +32,7 @@ export function showJob(job, faults, { times, now_ms, incidents }) {
     recoveries.length
       ? figure("Last recovery", formatDuration(recoveries[0]), `slowest ${formatDuration(Math.max(...recoveries))}`)
       : figure("Last recovery", "–", "none yet"),
+    slowest && figure("Last start", formatDuration(total(job.last_start)), `${slowest.name} ${formatDuration(slowest.ms)}`),
     job.traffic && figure("Queue", job.traffic.queued, `${plural(job.traffic.active, "request")} active`));
 }
 
