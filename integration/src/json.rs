@@ -70,6 +70,9 @@ pub struct Incident {
     /// The first release does not print this field.
     #[serde(default)]
     pub children: Vec<Child>,
+    /// Nor does it print this one.
+    #[serde(default)]
+    pub phases: Vec<PhaseTime>,
     pub detected_at: String,
     pub detected_after_ms: u64,
     pub recovered_at: Option<String>,
@@ -84,6 +87,12 @@ impl Incident {
         let named = |culprit: &Culprit| culprit.rank.zip(culprit.pid).expect("a rank with its pid");
         (&self.kind, self.culprits.iter().map(named).collect())
     }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct PhaseTime {
+    pub name: String,
+    pub ms: u64,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -32,6 +32,7 @@ mod warm_spares;
 use std::io;
 use std::path::PathBuf;
 
+pub use container::prune_cache;
 pub use launcher::has_keepers;
 use ringkeeper_host::{Home, make_private};
 pub use shm_leftovers::in_container::{list_leftovers, remove_leftovers};

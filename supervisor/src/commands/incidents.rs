@@ -13,7 +13,7 @@ use ringkeeper_machine::Settings;
 use ringkeeper_machine::run_homes::merged;
 use ringkeeper_monitor::MonitoringSettings;
 use ringkeeper_proto::is_system_job;
-use ringkeeper_proto::operator::{Culprit, Incident};
+use ringkeeper_proto::operator::{Culprit, Incident, PhaseTime};
 use ringkeeper_terminal::print::{self, plain};
 use ringkeeper_terminal::style;
 
@@ -99,7 +99,13 @@ fn in_brief(incident: &Incident) -> String {
     };
     let (job, details) = (plain(job), print::details(&brief));
     let headline = style::BOLD.on(print::headline(incident));
-    format!("{detected_at} {job} (run {run}, epoch {epoch}): {headline}\n{details}{outcome}")
+    let phases = match print::phases(&incident.phases) {
+        none if none.is_empty() => none,
+        phases => format!("\n  its start: {phases}"),
+    };
+    format!(
+        "{detected_at} {job} (run {run}, epoch {epoch}): {headline}\n{details}{outcome}{phases}"
+    )
 }
 
 fn show(incident: &Incident) {
@@ -126,6 +132,11 @@ fn show(incident: &Incident) {
         (None, _) => print::line(format_args!("  {}", style::RED.on("not recovered"))),
     }
 
+    if !incident.phases.is_empty() {
+        print::line("\nthe engine's start:");
+        let row = |it: &PhaseTime| [plain(&it.name), print::millis(it.ms).to_string()];
+        print::table(["PHASE", "TIME"], incident.phases.iter().map(row));
+    }
     print::line("\nculprits:");
     if incident.culprits.is_empty() {
         print::line("  the evidence points to no one rank or node");

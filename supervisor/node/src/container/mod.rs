@@ -1,8 +1,10 @@
 //! Runs a rank in a container. This uses Docker's API, since killing a `docker run` would leave its
 //! container running.
 
+mod caches;
 mod docker;
 mod pull;
+mod seccomp;
 mod shm_cleanup;
 mod spec;
 
@@ -24,6 +26,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
+pub use self::caches::prune_cache;
 use self::docker::{Docker, describe_error};
 pub(crate) use self::docker::{MARKER_SUFFIX, remove_by_marker};
 pub(crate) use self::spec::{ContainerSpec, LaunchContext, PROGRAM, text};
@@ -103,6 +106,7 @@ async fn run(
     };
 
     // From here on nothing is cancelled, or a container could appear after its removal.
+    caches::prune(&docker, container, &mut pipes[1]).await;
     let name = container.name.as_str();
     let mut output = create_and_start(&docker, container, container.body_for_rdma()).await;
     if output.as_ref().is_err_and(|error| error.contains("rlimit")) {

@@ -14,19 +14,14 @@ use ringkeeper_proto::env;
 use ringkeeper_proto::node::Container;
 use serde::{Deserialize, Serialize};
 
+use super::caches::{self, CacheLimit};
+use super::seccomp;
+
 /// The path of our own program in every container.
 pub(crate) const PROGRAM: &str = "/usr/local/bin/supervisor";
 const RDMA_DEVICES: &str = "/dev/infiniband";
 /// The limits that RDMA needs to pin its buffers, and NCCL for its large stack.
 const RDMA_LIMITS: [(&str, i64); 2] = [("memlock", -1), ("stack", 64 << 20)];
-const COMPILE_CACHES: [(&str, &str); 6] = [
-    ("VLLM_CACHE_ROOT", "vllm"),
-    ("SGLANG_CACHE_DIR", "sglang"),
-    ("TRITON_CACHE_DIR", "triton"),
-    ("TORCHINDUCTOR_CACHE_DIR", "inductor"),
-    ("FLASHINFER_WORKSPACE_BASE", "flashinfer"),
-    ("CUDA_CACHE_PATH", "cuda"),
-];
 
 /// All that a keeper needs to create a container. Its field names are part of the keeper protocol.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,6 +33,7 @@ pub(crate) struct ContainerSpec {
     #[serde(rename = "mark")]
     pub marker: PathBuf,
     pub body: ContainerCreateBody,
+    pub cache_limit: Option<CacheLimit>,
 }
 
 /// What the node adds to the job's table.
@@ -56,6 +52,7 @@ pub(crate) struct LaunchContext<'a> {
     /// Our own program. `doctor`, the Python hook and the listing of shared memory run it inside.
     pub supervisor: &'a Path,
     pub cache: PathBuf,
+    pub run: u64,
     /// The GPUs that the job has reserved: empty means all, and `None` that the node has no GPU.
     pub gpus: Option<&'a [String]>,
 }
@@ -86,6 +83,8 @@ impl ContainerSpec {
             // As pid 1, the program would ignore SIGTERM and reap nothing.
             init: Some(true),
             privileged: Some(table.is_privileged),
+            security_opt: (table.allows_io_uring && !table.is_privileged)
+                .then(|| vec![seccomp::allowing_io_uring()]),
             cap_add: Some(vec!["IPC_LOCK".into()]),
             ulimits: Some(table.ulimits.iter().map(|(name, it)| ulimit(name, *it)).collect()),
             devices: Some(table.devices.iter().chain(&rdma).map(|it| device(it)).collect()),
@@ -111,7 +110,10 @@ impl ContainerSpec {
             host_config: Some(host),
             ..ContainerCreateBody::default()
         };
-        Ok(Self { socket: socket.into(), name: context.name, marker: context.marker, body })
+        let (folder, run) = (context.cache, context.run);
+        let cache_limit = table.cache_limit.map(|bytes| CacheLimit { folder, bytes, run });
+        let (name, marker) = (context.name, context.marker);
+        Ok(Self { socket: socket.into(), name, marker, body, cache_limit })
     }
 
     pub fn image(&self) -> &str {
@@ -171,9 +173,9 @@ fn mounts(table: &Container, context: &mut LaunchContext) -> Result<Vec<Mount>, 
         default("HF_HOME", "/ringkeeper/models".into());
     }
     if make_private(&context.cache).is_ok() {
-        mount(&context.cache, "/ringkeeper/cache", false);
-        for (name, folder) in COMPILE_CACHES {
-            default(name, format!("/ringkeeper/cache/{folder}"));
+        mount(&context.cache, caches::FOLDER, false);
+        for (name, folder) in caches::VARIABLES {
+            default(name, format!("{}/{folder}", caches::FOLDER));
         }
     }
 

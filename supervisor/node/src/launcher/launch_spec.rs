@@ -204,6 +204,7 @@ impl Launcher {
             plugin: self.plugin.as_deref(),
             supervisor: &self.program,
             cache: self.home.cache(&launch.job),
+            run: id.slot.run,
             gpus: self.has_gpus.then_some(&launch.gpus),
         }
     }
