@@ -153,6 +153,7 @@ pub fn incident(id: u64, run: u64, kind: Kind) -> Incident {
         outcome: Default::default(),
         detected_at: WallTime::default(),
         detected_after: Duration::from_millis(id),
+        outage_began: None,
         recovered_at: None,
         recovered_after: None,
     }

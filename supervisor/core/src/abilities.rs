@@ -17,6 +17,8 @@ pub enum Ability {
     NumberedProbes,
     /// It runs node tasks.
     Tasks,
+    /// It asks a rank over HTTP whether it is ready.
+    HttpReadiness,
 }
 
 /// What a node's daemon says of itself when it attaches. The default is a node of release 0.1.0,
@@ -32,14 +34,18 @@ pub struct NodeSoftware {
 impl NodeSoftware {
     /// Fails if the job needs an ability that the node lacks. The reason follows the node's name.
     pub(crate) fn check(&self, spec: &JobSpec) -> Result<(), String> {
-        if spec.serve_options.origins.is_empty() || self.abilities.contains(&Ability::ServeOrigins)
-        {
+        let asks_over_http = spec.roles.iter().any(|role| role.ready_path.is_some());
+        let needs = [
+            (Ability::ServeOrigins, "serve.origins", !spec.serve_options.origins.is_empty()),
+            (Ability::HttpReadiness, r#"ready = "http""#, asks_over_http),
+        ];
+        let mut needs = needs.into_iter().filter(|(_, _, is_used)| *is_used);
+        let Some((_, key, _)) = needs.find(|(it, ..)| !self.abilities.contains(it)) else {
             return Ok(());
-        }
+        };
         let version = self.version.as_deref().unwrap_or("0.1.0 as first released");
         Err(format!(
-            "runs Ringkeeper {version}, which would ignore `serve.origins` \
-             (upgrade it, or remove that key)"
+            "runs Ringkeeper {version}, which would ignore `{key}` (upgrade it, or remove that key)"
         ))
     }
 }

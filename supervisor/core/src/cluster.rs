@@ -161,7 +161,9 @@ impl Cluster {
                 // size.
                 self.nodes.record_report(self.now.steady, report).then_some(())?;
             }
-            Input::Gateway(run, gateway) => self.trackers.get_mut(&run)?.gateway.update(gateway),
+            Input::Gateway(run, gateway) => {
+                self.trackers.get_mut(&run)?.hear_gateway(self.now.steady, gateway);
+            }
             Input::Command(command) => self.apply(command),
         }
         for run in self.draft.keys().copied().collect::<Vec<_>>() {
@@ -195,6 +197,8 @@ impl Cluster {
     pub fn submit(&mut self, spec: JobSpec, origin: Origin) -> Result<Submitted, SubmitError> {
         if let Some(existing) = self.draft.values().find(|job| job.spec.name == spec.name) {
             let may_be_over = self.nodes.has_yet_to_check_owner(self.now.steady, existing);
+            // Release 0.1.0 stored the same file without a patience.
+            let spec = JobSpec { patience: existing.spec.patience.and(spec.patience), ..spec };
             return match (existing.is_over() || may_be_over, *existing.spec == spec) {
                 (true, _) => Err(SubmitError::StillEnding),
                 (false, true) => Ok(Submitted::Existing(existing.run)),

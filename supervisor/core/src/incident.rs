@@ -44,7 +44,10 @@ pub struct Incident {
     pub detected_at: WallTime,
     /// The time from the fault's first sign, as its observer saw it, to the verdict.
     pub detected_after: Duration,
-    /// When the job recovered, if it has.
+    /// When the job last made progress before the fault. `None` unless the fault interrupted it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outage_began: Option<WallTime>,
+    /// When the job made progress again, or a fault that did not interrupt it ended.
     pub recovered_at: Option<WallTime>,
     /// The time from the verdict to the recovery. Unknown if another controller gave the verdict.
     pub recovered_after: Option<Duration>,
@@ -58,7 +61,7 @@ pub struct Incident {
 #[derive(Display, EnumIter, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum IncidentOutcome {
-    /// The fault cleared by itself before its timeout, so nothing was done.
+    /// The fault cleared by itself in time, so nothing was done.
     Cleared,
     /// The job goes on while the fault lasts, so nothing was done.
     Tolerated,
@@ -67,6 +70,8 @@ pub enum IncidentOutcome {
     Restarted,
     /// The job was stopped for good.
     Stopped,
+    /// The fault may still clear, and is being given `restart.patience` to do so.
+    Waiting,
 }
 
 impl IncidentOutcome {
@@ -88,6 +93,23 @@ impl IncidentOutcome {
 }
 
 impl Incident {
+    /// The time from the last progress before the fault to the first after it, once that has come.
+    /// It is taken from the time of day, since two controllers may have seen its two ends.
+    pub fn outage(&self) -> Option<Duration> {
+        Some(Duration::from_millis(self.recovered_at?.0.saturating_sub(self.outage_began?.0)))
+    }
+
+    /// Whether this is the record of the fault that `verdict` names.
+    pub(crate) fn records(&self, verdict: &Verdict) -> bool {
+        self.kind == verdict.kind && self.culprits == verdict.culprits
+    }
+
+    /// Replaces the evidence by that of a later verdict on the same fault.
+    pub(crate) fn take_evidence(&mut self, verdict: &Verdict) {
+        self.evidence.clone_from(&verdict.evidence);
+        self.ras_suspects.clone_from(&verdict.ras_suspects);
+    }
+
     /// Notes that nothing was done about the fault, and why.
     pub(crate) fn without_action(self, outcome: IncidentOutcome, why: &str) -> Self {
         Self { outcome, action: format!("none: {why}"), ..self }
@@ -230,6 +252,7 @@ impl PendingIncidents {
             outcome: IncidentOutcome::Restarted,
             detected_at: at,
             detected_after: verdict.age,
+            outage_began: None,
             recovered_at: None,
             recovered_after: None,
         }

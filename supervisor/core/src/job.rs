@@ -52,8 +52,20 @@ pub struct Job {
     pub(crate) uses_sdk: bool,
     #[serde(rename = "streak")]
     pub(crate) budget: RestartBudget,
-    /// The incidents that the run has not yet recovered from.
+    /// The incidents whose faults are being given time to clear.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) awaited: Vec<Incident>,
+    /// The incidents from which the run is restarting.
     pub(crate) open: Vec<Incident>,
+    /// The incidents after which the run has been up again, but has yet to make progress.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) resuming: Vec<Incident>,
+    /// The last epoch that made progress, or 0 if none has.
+    #[serde(default)]
+    pub(crate) progress_epoch: Epoch,
+    /// How long the last start took, from the launch of its ranks to their first progress.
+    #[serde(default)]
+    pub(crate) restart_time: Duration,
     /// The newest checkpoint as of the last change of epoch or phase. Ranks may know of later ones.
     pub(crate) checkpoint: Option<Checkpoint>,
 }
@@ -128,6 +140,9 @@ pub(crate) struct Plan {
     pub head_address: String,
     pub head_port: u16,
     pub engine_port: u16,
+    /// The `{head_port}` of each role that is a group, by the role's index.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub group_ports: BTreeMap<usize, u16>,
     /// Every rank's offer, once all have made one.
     pub roster: Vec<Offer>,
     /// The last epoch in which all ranks were ready. Ranks launched in it or before have been ready
@@ -191,7 +206,8 @@ impl Plan {
     /// The ports that the plan has taken from those that nodes offered.
     pub fn ports(&self) -> impl Iterator<Item = u16> {
         let own = self.assignments.iter().map(|it| it.port).filter(|port| *port != 0);
-        [self.head_port, self.engine_port].into_iter().chain(own)
+        let groups = self.group_ports.values().copied();
+        [self.head_port, self.engine_port].into_iter().chain(own).chain(groups)
     }
 }
 
@@ -214,7 +230,11 @@ impl Job {
             starts: StartHistory::default(),
             uses_sdk: false,
             budget: RestartBudget::default(),
+            awaited: Vec::new(),
             open: Vec::new(),
+            resuming: Vec::new(),
+            progress_epoch: Epoch(0),
+            restart_time: Duration::ZERO,
             checkpoint: None,
         }
     }
@@ -226,6 +246,21 @@ impl Job {
 
     pub(crate) fn is_over(&self) -> bool {
         matches!(self.phase, Phase::Ending(_) | Phase::Ended(_))
+    }
+
+    /// Whether the present epoch has given a token, reported a step or finished a collective.
+    pub(crate) fn has_made_progress(&self) -> bool {
+        self.progress_epoch == self.epoch
+    }
+
+    /// How long after its start a fault that can clear restarts the job. No restart comes before
+    /// the verdict, so a shorter time than `timeouts.silent` has no effect.
+    pub(crate) fn patience(&self) -> Duration {
+        self.spec.patience.map_or(Duration::ZERO, |it| it.given(self.restart_time))
+    }
+
+    pub(crate) fn persistent_ranks(&self) -> BTreeSet<Rank> {
+        self.ranks().filter(|(_, it)| self.spec.persists(it.role)).map(|(rank, _)| rank).collect()
     }
 
     pub(crate) fn slot(&self, part: Part, assigned: &Assignment) -> Slot {

@@ -11,6 +11,9 @@ pub const DEFAULT_RESTART_BUDGET: u32 = 5;
 /// An epoch that runs this much longer than the one before it refills the restart budget.
 pub const RESTART_PROGRESS_MARGIN: Duration = Duration::from_secs(10);
 
+/// An epoch that has run this long is past its start.
+const START: Duration = Duration::from_secs(60);
+
 /// Counts a run's restarts since it last made progress.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RestartBudget {
@@ -22,6 +25,9 @@ pub(crate) struct RestartBudget {
     total: u32,
     #[serde(default)]
     has_got_going: bool,
+    /// Whether the last attempt exited with an error before it was past its start.
+    #[serde(default)]
+    failed_early: bool,
 }
 
 /// What an epoch achieved before its fault.
@@ -41,9 +47,9 @@ impl RestartBudget {
 
     /// Returns the wait before the next restart, or why there is none.
     pub fn allow(&mut self, attempt: Attempt, spec: &JobSpec) -> Result<Duration, String> {
-        const START: Duration = Duration::from_secs(60);
         let Attempt { finished_a_collective, gave_token, step, lifetime, .. } = attempt;
         self.has_got_going |= finished_a_collective || gave_token || step > 0 || lifetime >= START;
+        self.failed_early = attempt.exited_with_error && lifetime < START;
         let start_budget =
             spec.start_budget.filter(|_| attempt.exited_with_error && !self.has_got_going);
 
@@ -85,6 +91,15 @@ impl RestartBudget {
             1 => Duration::ZERO,
             n => (Self::FIRST_BACKOFF * (1 << (n - 2).min(16))).min(Self::MAX_BACKOFF),
         })
+    }
+
+    /// How long an epoch that shows no progress must run to count as recovered. A program that has
+    /// failed by itself soon after its start is likely to do so again.
+    pub fn time_to_outlive(&self) -> Duration {
+        match self.failed_early {
+            true => self.last_lifetime + RESTART_PROGRESS_MARGIN,
+            false => Duration::ZERO,
+        }
     }
 
     pub fn restarts(&self) -> u32 {

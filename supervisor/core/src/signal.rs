@@ -58,6 +58,8 @@ pub struct Report {
     pub holdups: BTreeMap<RunId, String>,
     /// Whether the machine's owner has forbidden drills on it.
     pub forbids_drills: bool,
+    /// The time since the node's previous daemon last saw a live rank, if it ended with one.
+    pub last_seen_age: Option<Duration>,
 }
 
 /// What the probes between a node and one other show.
@@ -106,6 +108,10 @@ pub struct Process {
     pub idle: Duration,
     /// The last step that the process reported.
     pub step: Option<u64>,
+    /// The time since `step` changed. An older node leaves it at zero.
+    pub step_age: Duration,
+    /// The time since the process first reported a step or finished a collective.
+    pub first_progress_age: Option<Duration>,
     /// The collective counts of each of its communicators.
     pub counters: Vec<Counters>,
     /// What the rank says of itself, if it uses the SDK.
@@ -114,7 +120,8 @@ pub struct Process {
     pub abandoned: Option<Abandonment>,
     /// What is wrong with the machine under the process.
     pub alarm: Option<Alarm>,
-    /// Whether the process listens on the port that the node was told to watch.
+    /// Whether the process listens on the port that the node was told to watch, and has answered
+    /// the path that it was told to ask for.
     pub listens: bool,
     /// How far the start of an engine has come.
     pub start: crate::StartSignals,
@@ -383,6 +390,10 @@ pub struct Gateway {
     pub answered: Epoch,
     /// The newest epoch whose engine has given a new token.
     pub gave_token: Epoch,
+    /// How many tokens the gateway has passed on since it started.
+    pub tokens: u64,
+    /// Whether any request is waiting for tokens.
+    pub has_requests: bool,
     /// Set while the engine has work and does none.
     pub stall: Option<Stall>,
 }
@@ -405,5 +416,6 @@ impl Gateway {
         self.answered = self.answered.max(news.answered);
         self.gave_token = self.gave_token.max(news.gave_token);
         (self.url, self.stall) = (news.url, news.stall);
+        (self.tokens, self.has_requests) = (news.tokens, news.has_requests);
     }
 }

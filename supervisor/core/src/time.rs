@@ -18,8 +18,14 @@ pub struct Now {
 }
 
 /// Milliseconds since 1970. It is only ever shown, so a clock that jumps decides nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct WallTime(pub u64);
+
+impl WallTime {
+    pub(crate) fn earlier_by(self, age: Duration) -> Self {
+        Self(self.0.saturating_sub(age.as_millis() as u64))
+    }
+}
 
 impl fmt::Display for WallTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use ringkeeper_client::HasState;
-use ringkeeper_core::{JobState, Kind};
+use ringkeeper_core::{IncidentOutcome, JobState, Kind};
 use ringkeeper_proto::is_system_job;
 use ringkeeper_proto::operator::{Incident, Job};
 
@@ -91,6 +91,10 @@ impl History {
             stats.count_incident(&incident);
             let event = if is_jitter { AlertEvent::Jitter } else { AlertEvent::Fault };
             alerts.push(Alert::of_incident(event, &incident));
+        } else if let Some(before) = self.incidents.get(&incident.id)
+            && before.outcome.parse() == Ok(IncidentOutcome::Waiting)
+        {
+            stats.count_interruption(&incident);
         }
         let was_open = self.incidents.get(&incident.id).is_none_or(|it| it.recovered_at.is_none());
         if incident.recovered_at.is_some() && was_open && !is_jitter {

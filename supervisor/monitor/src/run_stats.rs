@@ -69,7 +69,12 @@ impl RunStats {
     pub fn count_incident(&mut self, incident: &Incident) {
         let Some(kind) = incident.state() else { return };
         *self.incidents.entry(kind).or_default() += 1;
-        if interrupts(incident) {
+        self.count_interruption(incident);
+    }
+
+    /// Counts the restart and the lost time of an incident that ends its epoch.
+    pub fn count_interruption(&mut self, incident: &Incident) {
+        if let Some(kind) = incident.state().filter(|_| interrupts(incident)) {
             let undetected = Duration::from_millis(incident.detected_after_ms);
             self.detection.0.observe(undetected.as_secs_f64());
             self.undetected += undetected;

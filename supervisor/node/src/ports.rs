@@ -1,6 +1,6 @@
 //! Finds free ports for the controller to give to jobs, so that planning needs no round trip.
 
-use std::net::TcpListener;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::ops::Range;
 
 use procfs::net::{self, TcpState};
@@ -53,11 +53,18 @@ fn can_bind(port: u16) -> bool {
     TcpListener::bind(("0.0.0.0", port)).is_ok()
 }
 
-/// Whether something listens on a TCP port. A test connection would not do, since a server may
-/// accept only one client.
-pub(crate) fn is_listened_on(port: u32) -> bool {
-    let mut sockets = [net::tcp, net::tcp6].into_iter().flat_map(|read| read()).flatten();
-    sockets.any(|it| it.state == TcpState::Listen && u32::from(it.local_address.port()) == port)
+/// The address at which this machine reaches whatever listens on a TCP port. A test connection
+/// would not do to find it, since a server may accept only one client.
+pub(crate) fn listener_on(port: u32) -> Option<SocketAddr> {
+    let sockets = [net::tcp, net::tcp6].into_iter().flat_map(|read| read()).flatten();
+    let mut bound = sockets.filter(|it| it.state == TcpState::Listen).map(|it| it.local_address);
+    let address = bound.find(|address| u32::from(address.port()) == port)?;
+    let ip = match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    };
+    Some(SocketAddr::new(ip, address.port()))
 }
 
 #[cfg(test)]
@@ -70,7 +77,8 @@ mod tests {
     fn a_listening_port_is_told_from_a_connected_one() {
         let server = TcpListener::bind("127.0.0.1:0").unwrap();
         let client = TcpStream::connect(server.local_addr().unwrap()).unwrap();
-        assert!(is_listened_on(server.local_addr().unwrap().port().into()));
-        assert!(!is_listened_on(client.local_addr().unwrap().port().into()));
+        let address = server.local_addr().unwrap();
+        assert_eq!(listener_on(address.port().into()), Some(address));
+        assert_eq!(listener_on(client.local_addr().unwrap().port().into()), None);
     }
 }

@@ -91,7 +91,8 @@ fn in_brief(incident: &Incident) -> String {
         brief.evidence.splice(head..head + more, [note]);
     }
     let Incident { detected_at, job, run, epoch, .. } = incident;
-    let outcome = match (&incident.recovered_at, incident.recovered_after_ms) {
+    let outage = incident.outage_ms.or(incident.recovered_after_ms);
+    let outcome = match (&incident.recovered_at, outage) {
         _ if incident.is(Kind::Jitter) => String::new(),
         (Some(_), Some(after)) => format!("\n  running again after {}", print::millis(after)),
         (Some(at), None) => format!("\n  running again at {at}"),
@@ -125,9 +126,10 @@ fn show(incident: &Incident) {
     match (&incident.recovered_at, incident.recovered_after_ms) {
         _ if incident.is(Kind::Jitter) => {}
         (Some(at), after) => {
-            let after =
-                after.map(|it| format!(", after {}", print::millis(it))).unwrap_or_default();
-            moment(at, style::GREEN.on("running again") + &after);
+            let after = after.map(|it| format!(", after {}", print::millis(it)));
+            let outage = incident.outage_ms.map(|it| format!("; outage of {}", print::millis(it)));
+            let details: String = after.into_iter().chain(outage).collect();
+            moment(at, style::GREEN.on("running again") + &details);
         }
         (None, _) => print::line(format_args!("  {}", style::RED.on("not recovered"))),
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ringkeeper_client::{Client, Failure, HasState};
-use ringkeeper_core::{JobState, Kind};
+use ringkeeper_core::{IncidentOutcome, JobState, Kind};
 use ringkeeper_proto::operator::{Incident, Job, Start, Update};
 
 use crate::print::{self, plain};
@@ -68,11 +68,17 @@ impl Progress {
                     print::details(incident)
                 ));
             }
+            Some(before)
+                if before.outcome.parse() == Ok(IncidentOutcome::Waiting)
+                    && before.outcome != incident.outcome =>
+            {
+                news.push(format!("incident {id}, action: {}", plain(&incident.action)));
+            }
             Some(_) => {}
         }
         if !incident.is(Kind::Jitter)
             && before.is_none_or(|before| before.recovered_at.is_none())
-            && let Some(after) = incident.recovered_after_ms
+            && let Some(after) = incident.outage_ms.or(incident.recovered_after_ms)
         {
             news.push(format!("recovered from incident {id} in {}", print::millis(after)));
             if !incident.phases.is_empty() {

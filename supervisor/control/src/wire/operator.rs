@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ringkeeper_core::{Child, Cluster, Incident, Job, JobStatus, Owner, PhaseTime, RunId};
+use ringkeeper_core::{
+    Child, Cluster, Incident, IncidentOutcome, Job, JobStatus, Owner, PhaseTime, RunId,
+};
 use ringkeeper_proto::gateway::{GatewayState, Traffic};
 use ringkeeper_proto::{is_system_job, millis, operator as pb};
 
@@ -105,6 +107,7 @@ fn job(job: JobStatus) -> pb::Job {
         state: job.state.to_string(),
         reason: job.reason,
         held_for_ms: job.held_for.map(millis),
+        patience_ms: millis(job.patience),
         warnings: job.warnings,
         ending: job.is_ending,
         epoch: job.epoch.0,
@@ -165,6 +168,8 @@ pub(crate) fn incident(incident: &Incident) -> pb::Incident {
         detected_after_ms: millis(incident.detected_after),
         recovered_at: incident.recovered_at.map(|time| time.to_string()),
         recovered_after_ms: incident.recovered_after.map(millis),
+        outage_ms: incident.outage().map(millis),
+        restarted: incident.outcome == IncidentOutcome::Restarted,
         action: incident.action.clone(),
         outcome: incident.outcome.to_string(),
         evidence: incident.evidence.clone(),

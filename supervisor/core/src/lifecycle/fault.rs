@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::Reconciler;
+use super::{MAX_OPEN, Reconciler};
 use crate::restart_budget::Attempt;
 use crate::signal::{Ending, Exit};
 use crate::verdict::{Failure, SeenRank, Verdict, blame_failures, name_ranks};
@@ -12,9 +12,6 @@ use crate::{Culprit, Epoch, IncidentOutcome, Kind, NodeName, Outcome, Phase, Ran
 /// How long after a rank's death other deaths of the same epoch may change the blame. Recovery
 /// itself starts at the first death.
 const BLAME_WINDOW: Duration = Duration::from_millis(500);
-
-/// How many incidents a run keeps open. Older ones stay on record as never recovered.
-const MAX_OPEN: usize = 32;
 
 /// The deaths seen within [`BLAME_WINDOW`] of the first.
 #[derive(Debug)]
@@ -34,16 +31,16 @@ impl Reconciler<'_> {
 
         let (attempt, is_permanent, kind) =
             (self.attempt(verdict.age), verdict.is_permanent, verdict.kind);
-        let culprits: Vec<Rank> = verdict.culprits.iter().filter_map(|it| it.rank).collect();
+        let culprits = self.culprits(&verdict);
         let blamed: BTreeSet<_> = verdict.culprits.iter().map(|it| it.node.clone()).collect();
         for node in &verdict.unfit {
             self.nodes.members.quarantine(self.now.steady, node, format!("it had a {kind}"));
         }
         self.tracker.blame_window = (kind == Kind::RankExited).then(|| self.open_blame_window());
-        let incident = self.incidents.create(self.job, verdict, self.now.wall);
-        self.tracker.detected.insert(incident.id, self.now.steady);
+        let incident = self.stop_waiting(Some(&verdict));
+        let incident = incident.unwrap_or_else(|| self.create_incident(verdict));
         self.job.open.push(incident);
-        if self.job.open.len() > MAX_OPEN {
+        while self.job.open.len() > MAX_OPEN {
             self.tracker.detected.remove(&self.job.open.remove(0).id);
         }
         self.amend_blame();
@@ -59,10 +56,24 @@ impl Reconciler<'_> {
         self.note_suspects(kind, blamed, is_repeated);
         // With nobody to blame, re-forming gets one try before every rank is restarted.
         let in_place = self.job.uses_sdk && !(culprits.is_empty() && is_repeated);
-        // A dead link is no fault of the ranks at its ends, so they keep their processes.
-        let survives = |rank| kind == Kind::LinkDown || !culprits.contains(&rank);
-        self.replan(|rank| in_place && survives(rank), backoff);
+        // A hang that a restart did not cure may lie in a persistent rank that gives no sign of it.
+        let is_hung_again = is_repeated && matches!(kind, Kind::JobStalled | Kind::StartFailed);
+        let persistent = self.job.persistent_ranks();
+        let survives = |rank| match (persistent.contains(&rank), culprits.get(&rank)) {
+            (true, blame) => blame.is_none() && !is_hung_again,
+            // A dead link is no fault of the ranks at its ends, and the SDK connects them anew.
+            (false, blame) => in_place && blame.is_none_or(|kind| *kind == Kind::LinkDown),
+        };
+        self.replan(survives, backoff);
         self.note_action(IncidentOutcome::Restarted, self.describe_plan());
+    }
+
+    /// The ranks that are blamed for this fault or for one that is being awaited, each with its kind.
+    fn culprits(&self, verdict: &Verdict) -> BTreeMap<Rank, Kind> {
+        let awaited = self.job.awaited.iter().map(|it| (it.kind, &it.culprits));
+        let faults = awaited.chain([(verdict.kind, &verdict.culprits)]);
+        let blames = faults.flat_map(|(kind, all)| all.iter().map(move |it| (it.rank, kind)));
+        blames.filter_map(|(rank, kind)| Some((rank?, kind))).collect()
     }
 
     /// Adds to the open incident any ranks that their node ended while it had no controller.
@@ -89,6 +100,7 @@ impl Reconciler<'_> {
     fn replace_false_survivors(&mut self) {
         let backoff =
             if let Phase::BackingOff(wait) = self.job.phase { wait } else { Duration::ZERO };
+        self.stop_waiting(None);
         self.replan(|_| true, backoff);
         self.note_action(IncidentOutcome::Restarted, self.describe_plan());
     }
@@ -116,12 +128,12 @@ impl Reconciler<'_> {
         let view = self.view();
         let exits = || view.known().filter_map(|seen| Some(&seen.process.exit.as_ref()?.how));
         let is_code = |how: &Ending| matches!(how, Ending::Code(_));
-        let mut counters = view.known().flat_map(|seen| &seen.process.counters);
+        let mut counters = self.working_ranks().flat_map(|seen| &seen.process.counters);
         Attempt {
             exited_with_error: exits().next().is_some() && exits().all(is_code),
             finished_a_collective: counters.any(|it| it.finished > 0),
             gave_token: self.tracker.gateway.gave_token == self.job.epoch,
-            step: view.known().filter_map(|seen| seen.process.step).max().unwrap_or(0),
+            step: self.working_ranks().filter_map(|seen| seen.process.step).max().unwrap_or(0),
             lifetime: ran.saturating_sub(fault_age),
         }
     }
@@ -140,6 +152,10 @@ impl Reconciler<'_> {
         let mut action = match replaced.len() {
             all if all == self.job.plan.assignments.len() => "restart every rank".into(),
             0 => "re-form the ring".into(),
+            _ if !self.job.uses_sdk => {
+                let kept = self.job.ranks().filter(|(rank, _)| !replaced.contains(rank));
+                format!("restart every rank, but keep {}", name_ranks(kept.map(|(rank, _)| rank)))
+            }
             _ => format!("replace {} and re-form the ring", name_ranks(replaced)),
         };
         let nodes: Vec<_> = self.job.nodes().map(|node| node.0.as_str()).collect();
@@ -154,8 +170,10 @@ impl Reconciler<'_> {
     }
 
     fn note_action(&mut self, outcome: IncidentOutcome, action: String) {
-        if let Some(incident) = self.job.open.last_mut() {
-            (incident.outcome, incident.action) = (outcome, action);
+        let Some((newest, earlier)) = self.job.open.split_last_mut() else { return };
+        let awaited = earlier.iter_mut().filter(|it| it.outcome == IncidentOutcome::Waiting);
+        for incident in awaited.chain([newest]) {
+            (incident.outcome, incident.action) = (outcome, action.clone());
             self.incidents.record(incident.clone());
         }
     }

@@ -34,8 +34,8 @@ impl Reconciler<'_> {
         let was_ended =
             |hook| process(&hook).is_some_and(|it| !it.is_alive() && !it.has_succeeded());
         if self.job.hold.is_none() && self.job.hooks().any(was_ended) {
-            let uses_sdk = self.job.uses_sdk;
-            self.replan(|_| uses_sdk, Duration::ZERO);
+            let (uses_sdk, persistent) = (self.job.uses_sdk, self.job.persistent_ranks());
+            self.replan(|rank| uses_sdk || persistent.contains(&rank), Duration::ZERO);
         } else if self.first_phase() == Phase::Launching {
             self.enter(Phase::Launching);
         }

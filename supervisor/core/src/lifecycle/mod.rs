@@ -4,6 +4,8 @@ mod fault;
 mod gateway;
 mod harmless_faults;
 mod launch;
+mod patience;
+mod progress;
 mod replan;
 
 use std::collections::BTreeMap;
@@ -19,6 +21,9 @@ use crate::straggler::StragglerDetector;
 use crate::verdict::JobView;
 use crate::{Epoch, Incident, Job, NodeName, Now, Outcome, Phase, RunId};
 
+/// How many incidents a run keeps open. Older ones stay on record as never recovered.
+const MAX_OPEN: usize = 32;
+
 /// The timers and detectors of one job. They are not stored, so a new controller starts them
 /// afresh.
 #[derive(Debug, Default)]
@@ -30,6 +35,10 @@ pub(crate) struct JobTracker {
     /// When waits began to count: at the phase's start, or when a hold or a declared wait ended.
     timers_began: Duration,
     broken_since: Option<Duration>,
+    /// When the first of the faults that are being given time to clear began.
+    wait_began: Option<Duration>,
+    /// When the gateway's count of tokens last changed.
+    last_token: Option<Duration>,
     held_since: Duration,
     could_grow_since: Option<Duration>,
     jitter: JitterDetector,
@@ -46,6 +55,13 @@ pub(crate) struct JobTracker {
 impl JobTracker {
     pub fn new(now: Duration) -> Self {
         Self { phase_began: now, timers_began: now, held_since: now, ..Self::default() }
+    }
+
+    pub fn hear_gateway(&mut self, now: Duration, news: signal::Gateway) {
+        if self.gateway.url.is_some() && news.tokens > self.gateway.tokens {
+            self.last_token = Some(now);
+        }
+        self.gateway.update(news);
     }
 
     pub fn hold_left(&self, job: &Job, now: Duration) -> Option<Duration> {
@@ -101,6 +117,7 @@ impl Reconciler<'_> {
 
     pub fn end(&mut self, outcome: Outcome) {
         if !self.job.is_over() {
+            self.abandon_wait();
             self.enter(Phase::Ending(outcome));
         }
     }
@@ -136,12 +153,19 @@ impl Reconciler<'_> {
     fn supervise(&mut self) {
         self.update_timers();
         if self.job.hold.is_some() {
+            self.notice_clearing();
             return self.advance();
         }
         if self.merge_abandonments() {
             return;
         }
-        if let Some(verdict) = self.view().judge().or_else(|| self.record_straggler()) {
+        if let Some(verdict) = self.apply_patience(self.view().judge()) {
+            return self.recover(verdict);
+        }
+        if !self.job.awaited.is_empty() {
+            return;
+        }
+        if let Some(verdict) = self.record_straggler() {
             return self.recover(verdict);
         }
         // Store the fact that a checkpoint exists, or a moved rank would start from nothing after a
@@ -187,18 +211,18 @@ impl Reconciler<'_> {
             Phase::AwaitingEngine if self.tracker.gateway.answered == self.job.epoch => self.run(),
             _ => {}
         }
+        self.follow_progress();
     }
 
     fn run(&mut self) {
         self.record_start();
         self.enter(Phase::Running);
-        self.close_incidents();
-    }
-
-    fn close_incidents(&mut self) {
+        // The start of a job that shows steps or collectives ends only at the first of them.
+        if self.job.spec.serve.is_some() || self.job.progress_epoch == Epoch(0) {
+            self.measure_restart(Duration::ZERO);
+        }
         for incident in std::mem::take(&mut self.job.open) {
-            let detected = self.tracker.detected.remove(&incident.id);
-            self.incidents.close(incident, self.now.wall, detected.map(|at| self.now.steady - at));
+            self.await_progress(incident);
         }
     }
 
@@ -218,12 +242,14 @@ impl Reconciler<'_> {
             return;
         }
         if outcome == Outcome::Succeeded {
-            self.close_incidents();
+            self.job.resuming.append(&mut self.job.open);
+            self.close_incidents(Duration::ZERO);
         }
         self.enter(Phase::Ended(outcome));
         self.job.origin = Arc::default();
         self.job.plan = Plan::default();
         self.job.gateway = None;
         self.job.open.clear();
+        self.job.resuming.clear();
     }
 }

@@ -68,9 +68,11 @@ impl Reconciler<'_> {
     }
 
     pub(super) fn await_vacancy(&mut self) {
-        let is_vacant = self.view().fresh().all(|seen| !seen.process.is_alive());
+        let persistent = self.job.persistent_ranks();
+        let is_vacant =
+            self.view().fresh().all(|it| !it.process.is_alive() || persistent.contains(&it.rank));
         if is_vacant || self.in_phase() > self.job.spec.timeouts.stop {
-            self.replan(|_| false, Duration::ZERO);
+            self.replan(|rank| persistent.contains(&rank), Duration::ZERO);
         }
     }
 

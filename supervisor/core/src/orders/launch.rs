@@ -36,6 +36,12 @@ pub struct Launch {
     pub ports: Vec<u16>,
     /// A port to watch. The node reports when the process listens on it.
     pub awaited_port: Option<u16>,
+    /// A path that must also answer a GET on `awaited_port` with 200.
+    pub awaited_path: Option<String>,
+    /// Whether the process is a rank that outlives the restarts of the others.
+    pub is_persistent: bool,
+    /// Whether the job has given a token, reported a step or finished a collective in this epoch.
+    pub has_made_progress: bool,
     /// The GPUs that the job has reserved on the node.
     pub gpus: Vec<String>,
     /// How many ranks the job has in this epoch.
@@ -83,7 +89,9 @@ pub(super) fn launches(stored: &Job, draft: &Job, nodes: &Nodes, node: &Report) 
         }
     }
     if let Phase::Vacating(_) = stored.phase {
-        launches.iter_mut().for_each(|launch| launch.stop_within = Some(stored.spec.timeouts.stop));
+        for launch in launches.iter_mut().filter(|launch| !launch.is_persistent) {
+            launch.stop_within = Some(stored.spec.timeouts.stop);
+        }
     }
     if let Some(assigned) = &stored.gateway
         && let slot = stored.slot(Part::Gateway, assigned)
@@ -124,6 +132,9 @@ impl LaunchBuilder<'_> {
             ring: None,
             ports: plan.ports().collect(),
             awaited_port: None,
+            awaited_path: None,
+            is_persistent: false,
+            has_made_progress: self.job.has_made_progress(),
             gpus: Vec::new(),
             world_size: plan.assignments.len(),
             spans_nodes: self.job.nodes().nth(1).is_some(),
@@ -159,7 +170,7 @@ impl LaunchBuilder<'_> {
             ("LOCAL_WORLD_SIZE", spec.ranks_per_node.to_string()),
             ("GROUP_RANK", self.value(Placeholder::NodeRank, rank)),
             ("MASTER_ADDR", plan.head_address.clone()),
-            ("MASTER_PORT", plan.head_port.to_string()),
+            ("MASTER_PORT", self.value(Placeholder::HeadPort, rank)),
             ("RINGKEEPER_COLLECTIVE_TIMEOUT_MS", spec.timeouts.collective.as_millis().to_string()),
             ("RINGKEEPER_CHECKPOINT_STORE", spec.checkpoint_store.clone()),
         ];
@@ -181,8 +192,14 @@ impl LaunchBuilder<'_> {
             transport: transport::choose(&plan.roster).unwrap_or_default().into(),
             secret: origin.secret,
         };
-        let (awaited_port, gpus) = (self.job.awaited_port(assigned), assigned.gpus.clone());
-        Launch { ring: Some(ring), awaited_port, gpus, ..launch }
+        Launch {
+            ring: Some(ring),
+            awaited_port: self.job.awaited_port(assigned),
+            awaited_path: role.and_then(|role| role.ready_path.clone()),
+            is_persistent: spec.persists(assigned.role),
+            gpus: assigned.gpus.clone(),
+            ..launch
+        }
     }
 
     fn assignment(&self, rank: Rank) -> &Assignment {
@@ -217,7 +234,10 @@ impl LaunchBuilder<'_> {
             Placeholder::Nodes => self.job.nodes().count().to_string(),
             Placeholder::WorldSize => plan.assignments.len().to_string(),
             Placeholder::HeadAddress => plan.head_address.clone(),
-            Placeholder::HeadPort => plan.head_port.to_string(),
+            Placeholder::HeadPort => {
+                let of_group = plan.group_ports.get(&self.assignment(rank).role);
+                of_group.unwrap_or(&plan.head_port).to_string()
+            }
             Placeholder::EnginePort => plan.engine_port.to_string(),
             Placeholder::NodeAddress => self.node.address.clone(),
             Placeholder::Restarts => self.job.budget.total().to_string(),

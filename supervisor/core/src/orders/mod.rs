@@ -93,7 +93,8 @@ fn neighbours<'a>(job: &'a Job, node: &NodeName) -> Option<BTreeSet<&'a NodeName
 fn watchdog(job: &Job, node: &NodeName, near: BTreeSet<&NodeName>) -> Option<OfflineWatchdog> {
     let timeouts = &job.spec.timeouts;
     let peers = near.into_iter().filter(|peer| job.needs_link(node, peer)).cloned().collect();
-    let silent = timeouts.silent + job.hold.unwrap_or_default();
+    // A node that is cut off must not end the ranks for which the controller is waiting.
+    let silent = timeouts.silent.max(job.patience()) + job.hold.unwrap_or_default();
     let patience = timeouts.busy.max(timeouts.collective).max(silent);
     (!job.is_over()).then_some(OfflineWatchdog { run: job.run, silent, patience, peers })
 }

@@ -2,6 +2,7 @@
 
 mod candidates;
 mod ring_order;
+mod survivors;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use crate::job::{Assignment, Plan};
 use crate::nodes::Nodes;
 use crate::signal::Report;
 use crate::spec::RankPosition;
-use crate::{Job, Part, Rank, RunId};
+use crate::{Job, Rank, RunId};
 
 /// Places one job among the nodes and the other jobs.
 pub(crate) struct Placer<'a> {
@@ -85,20 +86,17 @@ impl<'a> Placer<'a> {
         })
     }
 
-    /// The plan for the epoch after the job's present one. Ranks for which `survives` holds keep
-    /// their process, if they keep their place in a ring of the same size.
+    /// The plan for the epoch after the job's present one. Only ranks for which `survives` holds
+    /// may keep their process.
     pub fn plan(&self, choice: Selection, survives: impl Fn(Rank) -> bool) -> Result<Plan, String> {
         let Self { job, .. } = self;
-        let same_size = choice.size() == job.nodes().count();
         let launch = job.epoch.0 + 1;
         let plans = self.other_jobs.values().chain([self.job]).map(|job| &job.plan);
         let mut ports = Ports(plans.flat_map(Plan::ports).collect());
 
-        let assign = |(rank, RankPosition { role, node }): (Rank, RankPosition)| {
+        let assign = |(RankPosition { role, node }, kept): (RankPosition, Option<&Assignment>)| {
             let Candidate { report, gpus, .. } = &choice.0[node];
-            let old = job.plan.assignments.get(rank.0 as usize);
-            let old = old.filter(|old| old.node == report.name && old.gpus == *gpus);
-            match old.filter(|old| same_size && survives(rank) && self.lives(rank, old)) {
+            match kept {
                 Some(kept) => Ok(kept.clone()),
                 None => Ok(Assignment {
                     node: report.name.clone(),
@@ -110,7 +108,7 @@ impl<'a> Placer<'a> {
                 }),
             }
         };
-        let positions = (0..).map(Rank).zip(job.spec.positions(choice.size()));
+        let positions = job.spec.positions(choice.size()).zip(self.survivors(&choice, survives));
         let assignments: Vec<_> = positions.map(assign).collect::<Result<_, String>>()?;
 
         // A head that survives still listens where it did.
@@ -120,6 +118,11 @@ impl<'a> Placer<'a> {
         } else {
             (job.plan.head_port, job.plan.engine_port)
         };
+        let mut group_ports = job.plan.group_ports.clone();
+        let new_roles = assignments.iter().filter(|it| it.launch == launch).map(|it| it.role);
+        for group in BTreeSet::from_iter(new_roles.filter(|role| job.spec.is_group(*role))) {
+            group_ports.insert(group, ports.take(head)?);
+        }
         let needs_hook =
             |it: &&Assignment| it.launch == launch && !job.spec.before_launch.is_empty();
         let pending_hooks =
@@ -130,14 +133,10 @@ impl<'a> Placer<'a> {
             head_address: head.address.clone(),
             head_port,
             engine_port,
+            group_ports,
             ready_epoch: job.plan.ready_epoch,
             ..Plan::default()
         })
-    }
-
-    fn lives(&self, rank: Rank, assigned: &Assignment) -> bool {
-        let process = self.nodes.process(&assigned.node, self.job.slot(Part::Rank(rank), assigned));
-        process.is_some_and(|process| process.is_alive() && process.abandoned.is_none())
     }
 }
 

@@ -12,7 +12,7 @@ use super::template::uses_variable;
 use super::toml_reader::{Source, Table, Value};
 use super::{
     Intent, JobSpec, NCCL_NET, RDMA_ONLY, Template, Timeouts, Topology, container, file_name,
-    performance, role, serve,
+    patience, performance, role, serve,
 };
 use crate::{DEFAULT_RESTART_BUDGET, NodeName};
 
@@ -44,8 +44,8 @@ pub(super) const KEYS: [&str; 21] = [
     "nccl",
     "performance",
 ];
-const RESTART_KEYS: [&str; 6] =
-    ["budget", "limit", "start_budget", "warm", "offline", "evict_stragglers"];
+const RESTART_KEYS: [&str; 7] =
+    ["patience", "budget", "limit", "start_budget", "warm", "offline", "evict_stragglers"];
 
 /// What parsing a job file needs besides its text.
 #[derive(Clone, Debug, Default)]
@@ -89,7 +89,7 @@ impl JobFile {
         let roles = role::names(&root(&vars, &[]))?;
         let root = root(&vars, &roles).only(&KEYS)?;
 
-        let main_role = root.tables("role")?.pop();
+        let main_role = role::tables(&root)?.pop();
         let places = [
             ("command", main_role.and_then(|(_, it)| it.get("command")).or(root.get("command"))),
             ("prepare", root.get("prepare")),
@@ -180,6 +180,7 @@ fn spec(root: &Table, context: &FileContext) -> Result<JobSpec, SpecError> {
         env,
         timeouts: timeouts(root.table("timeouts")?)?,
         restart_budget: restarts("budget")?.unwrap_or(DEFAULT_RESTART_BUDGET),
+        patience: Some(patience::read(&restart, &root.table("timeouts")?)?),
         checkpoint_store: store,
         serve,
         serve_options: serve::read_options(root.table("serve")?)?,

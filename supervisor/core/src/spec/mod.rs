@@ -3,6 +3,7 @@
 mod container;
 mod error;
 mod file;
+mod patience;
 mod performance;
 mod role;
 mod serve;
@@ -15,6 +16,7 @@ use std::time::Duration;
 pub use container::{Container, ContainerOptions, Mount};
 pub use error::SpecError;
 pub use file::{FileContext, JobFile, MAX_FILE_BYTES, decode};
+pub use patience::Patience;
 pub use performance::*;
 pub(crate) use role::RankPosition;
 pub use role::{Role, RoleNodes};
@@ -59,6 +61,9 @@ pub struct JobSpec {
     pub timeouts: Timeouts,
     /// How many restarts in a row may make no progress.
     pub restart_budget: u32,
+    /// How long a fault that can clear may last. `None` in a job that release 0.1.0 stored, which
+    /// restarts at the verdict.
+    pub patience: Option<Patience>,
     /// Where checkpoints are kept, as an absolute path or a URL.
     pub checkpoint_store: String,
     /// The gateway's settings, if the job serves.

@@ -138,6 +138,13 @@ impl Template {
         texts.collect()
     }
 
+    pub(super) fn placeholders(&self) -> impl Iterator<Item = Placeholder> {
+        self.0.iter().filter_map(|piece| match piece {
+            Piece::Placeholder(placeholder) => Some(*placeholder),
+            Piece::Text(_) => None,
+        })
+    }
+
     pub(crate) fn render(&self, value: impl Fn(Placeholder) -> String) -> String {
         let render = |piece: &Piece| match piece {
             Piece::Text(text) => text.clone(),

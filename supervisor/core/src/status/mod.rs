@@ -12,7 +12,9 @@ pub use self::ranks::{RankState, RankStatus};
 use crate::nodes::{MAX_REPORT_AGE, Nodes};
 use crate::signal::Checkpoint;
 use crate::verdict::{JobView, SeenRank, laggards};
-use crate::{Epoch, Job, Member, NodeName, Outcome, Part, Phase, RunId, Short, transport};
+use crate::{
+    Epoch, Incident, Job, Member, NodeName, Outcome, Part, Phase, RunId, Short, transport,
+};
 
 const ENDING: &str = "its processes are ending";
 
@@ -31,6 +33,8 @@ pub struct JobStatus {
     pub is_ending: bool,
     /// For how much longer the run's verdicts are suspended.
     pub held_for: Option<Duration>,
+    /// How long after its start a fault that can clear would restart the run.
+    pub patience: Duration,
     /// The present epoch.
     pub epoch: Epoch,
     /// The gateway's URL, until the run ends.
@@ -183,6 +187,7 @@ impl JobView<'_> {
             reason,
             is_ending: matches!(job.phase, Phase::Ending(_)),
             held_for,
+            patience: job.patience(),
             epoch: job.epoch,
             url: job.url.filter(|_| !job.has_ended()).map(String::from),
             gateway_pid: job.gateway.as_ref().and_then(|it| live(Part::Gateway, it)?.pid),
@@ -219,7 +224,10 @@ impl JobView<'_> {
     fn state(&self) -> (JobState, Option<String>) {
         let under_way =
             if self.job.open.is_empty() { JobState::Starting } else { JobState::Recovering };
-        match (&self.job.phase, self.waiting_for()) {
+        let awaited = self.job.awaited.first().map(|Incident { id, kind, .. }| {
+            format!("incident {id}, {kind}, has up to {} to clear", Short(self.job.patience()))
+        });
+        match (&self.job.phase, awaited.or_else(|| self.waiting_for())) {
             (Phase::Ended(Outcome::Succeeded), _) => (JobState::Succeeded, None),
             (Phase::Ended(Outcome::Failed(why)), _) => (JobState::Failed, Some(why.clone())),
             (Phase::Ended(Outcome::Stopped(why)), _) => (JobState::Stopped, Some(why.clone())),

@@ -59,6 +59,8 @@ pub(super) fn forgotten(view: &JobView) -> Option<Verdict> {
         if view.nodes.has_forgotten(assigned, view.job.slot(Part::Rank(rank), assigned)) {
             let culprit = view.nodes.culprit(&assigned.node, Some(rank), None);
             verdict.blame(culprit, format_args!("was gone when node {} came back", assigned.node));
+            let last_seen = view.nodes.report(&assigned.node).and_then(|it| it.last_seen_age);
+            verdict.age = verdict.age.max(last_seen.unwrap_or_default());
         }
     }
     verdict.if_anyone_is_blamed()
@@ -85,9 +87,11 @@ pub(super) fn abandoned(view: &JobView) -> Option<Verdict> {
     Some(verdict)
 }
 
-/// Whether every rank that counts its collectives has finished one within `age`.
+/// Whether every rank that counts its collectives has finished one within `age`. Persistent ranks
+/// are left out, since they may have none to do once they have loaded.
 pub(super) fn is_moving(view: &JobView, age: Duration) -> bool {
-    let ages = view.fresh().filter(|seen| !seen.process.counters.is_empty()).map(|seen| {
+    let working = view.fresh().filter(|seen| !view.job.spec.persists(seen.assigned.role));
+    let ages = working.filter(|seen| !seen.process.counters.is_empty()).map(|seen| {
         let finished = seen.process.counters.iter().filter(|counters| counters.finished > 0);
         finished.map(|counters| counters.finished_age).min().unwrap_or(Duration::MAX)
     });

@@ -178,7 +178,7 @@ fn an_endless_crash_loop_keeps_few_incidents_open() {
         harness.exit(0, Ending::Code(1));
         harness.advance(0.1);
     }
-    harness.advance(31.0);
+    harness.advance(41.0);
     assert_eq!(harness.recovered(), 32);
 }
 

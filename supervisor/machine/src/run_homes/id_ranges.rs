@@ -52,6 +52,7 @@ pub async fn reserve(home: &Home, home_number: u64) -> Result<(), Failure> {
         outcome: IncidentOutcome::Cleared,
         detected_at: WallTime(0),
         detected_after: Duration::ZERO,
+        outage_began: None,
         recovered_at: None,
         recovered_after: None,
     }];

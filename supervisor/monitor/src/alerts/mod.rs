@@ -95,9 +95,10 @@ impl Alert {
     fn text(&self, name: &str) -> String {
         let reason = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         match (self.event, &self.incident) {
-            (AlertEvent::Recovered, Some(Incident { id, kind, recovered_after_ms, .. })) => {
+            (AlertEvent::Recovered, Some(incident @ Incident { id, kind, .. })) => {
                 let after = |millis| format!(" after {}", Short(Duration::from_millis(millis)));
-                let after = recovered_after_ms.map(after).unwrap_or_default();
+                let outage = incident.outage_ms.or(incident.recovered_after_ms);
+                let after = outage.map(after).unwrap_or_default();
                 format!("{name} recovered{after} from incident {id}, {kind}")
             }
             (_, Some(Incident { id, kind, evidence, action, .. })) => {

@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 
 use ringkeeper_core::MAX_CLOCK_STEP;
 use ringkeeper_host::{Ticker, process};
-use ringkeeper_proto::local;
 use ringkeeper_proto::node::{Ability, Launch, Orders, Report};
 use ringkeeper_proto::rank::rendezvous_server::RendezvousServer;
+use ringkeeper_proto::{local, millis};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tonic::transport::Server;
@@ -28,6 +28,7 @@ use crate::exit_watch::ExitWatcher;
 use crate::file_thread::FileThread;
 use crate::gpu_usage::GpuUsage;
 use crate::keeper::protocol::Connection;
+use crate::last_seen::LastSeen;
 use crate::launch_id::{LaunchId, core_slot};
 use crate::launch_rules::WantedSlots;
 use crate::launcher::{KEEPER_SUFFIX, Launcher, NODE_SOCKET, earlier_launches, nccl_plugin};
@@ -39,8 +40,13 @@ use crate::submitter_watch::ForegroundCommands;
 use crate::warm_spares::{WarmSpare, WarmSpares};
 use crate::{Config, memory_floor, offline_watchdog, rank_service, run_shm_folders, tasks, uplink};
 
-const ABILITIES: [Ability; 4] =
-    [Ability::Tasks, Ability::TypedLaunch, Ability::ServeOrigins, Ability::NumberedProbes];
+const ABILITIES: [Ability; 5] = [
+    Ability::HttpReadiness,
+    Ability::Tasks,
+    Ability::TypedLaunch,
+    Ability::ServeOrigins,
+    Ability::NumberedProbes,
+];
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 /// Reports are most of what an idle node costs, so a quiet node skips two in three.
 const QUIET_REPORT_INTERVAL: Duration = Duration::from_millis(250);
@@ -75,6 +81,7 @@ pub(crate) struct Daemon {
     ports: FreePorts,
     probes: Probes,
     watchdogs: Watchdogs,
+    last_seen: LastSeen,
     owners: ForegroundCommands,
     gpus: GpuUsage,
     warm_spares: WarmSpares,
@@ -116,6 +123,7 @@ impl Daemon {
         };
         let launcher = Launcher { plugin: nccl_plugin::find(&program, &folder), ..launcher };
         let mut daemon = Self {
+            last_seen: LastSeen::load(&folder),
             folder,
             files: FileThread::start(launcher)?,
             wanted_files: watch::Sender::default(),
@@ -220,7 +228,9 @@ impl Daemon {
         self.probes.receive(elapsed, gap > 2 * MAX_CLOCK_STEP);
         self.watchdogs.check(elapsed, &mut self.managed, &self.probes);
         if is_tick {
-            self.probes.send(&offline_watchdog::intact_runs(&self.managed));
+            let runs = offline_watchdog::intact_runs(&self.managed);
+            self.probes.send(&runs);
+            self.last_seen.update(!runs.is_empty());
         }
     }
 
@@ -283,6 +293,7 @@ impl Daemon {
         self.last_report = Instant::now();
         let (ban, ban_check) = &mut self.drill_ban;
         self.reports.send_modify(|report| {
+            report.last_seen_age_ms = self.last_seen.inherited_age().map(millis);
             report.peers = self.probes.report();
             report.owners = self.owners.report();
             report.unkillable = self.managed.iter().find_map(ManagedProcess::unkillable);

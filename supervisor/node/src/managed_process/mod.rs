@@ -3,6 +3,7 @@
 mod failure_report;
 mod leftover_files;
 mod process_tracker;
+mod progress_ages;
 mod sampler;
 mod stall_evidence;
 mod start_activity;
@@ -29,7 +30,7 @@ use crate::file_thread::FileThread;
 use crate::keeper::protocol::{Connection, Ending, Exit, State};
 use crate::launch_id::{LaunchId, core_slot};
 use crate::launch_rules::{Order, SlotState, UNKILLABLE_AFTER};
-use crate::ports;
+use crate::readiness::Readiness;
 use crate::shm_leftovers::RECORD_SUFFIX;
 
 /// A process younger than this is reported at every sample.
@@ -54,6 +55,7 @@ pub(crate) enum ProcessEvent {
 #[derive(Default)]
 pub(crate) struct Requirements {
     pub awaited_port: Option<u32>,
+    pub awaited_path: Option<String>,
     pub gpus: Vec<String>,
     pub memory_floor: u64,
 }
@@ -69,7 +71,7 @@ pub(crate) struct ManagedProcess {
     pub has_warm_spare: bool,
     warnings: Vec<String>,
     start_activity: StartActivity,
-    listens: bool,
+    readiness: Readiness,
     stall_evidence: StallEvidence,
     /// What the SDK last said, even if it has since disconnected.
     sdk: Option<RankState>,
@@ -102,7 +104,7 @@ impl ManagedProcess {
             has_warm_spare: false,
             warnings: Vec::new(),
             start_activity: StartActivity::default(),
-            listens: false,
+            readiness: Readiness::default(),
             stall_evidence: StallEvidence::default(),
             sdk: None,
             ring: watch::Sender::default(),
@@ -170,6 +172,7 @@ impl ManagedProcess {
         }
         if self.id.slot.part() == pb::slot::Part::Rank {
             self.requirements.awaited_port = launch.awaited_port;
+            self.requirements.awaited_path.clone_from(&launch.awaited_path);
             self.requirements.gpus.clone_from(&launch.gpus);
             self.requirements.memory_floor = launch.memory_floor;
         }
@@ -303,8 +306,9 @@ impl ManagedProcess {
                 self.stall_evidence.poll(elapsed, address, sampler.waiting_for());
             }
         }
-        if !self.listens && self.is_alive() {
-            self.listens = self.requirements.awaited_port.is_some_and(ports::is_listened_on);
+        if self.is_alive() {
+            let Requirements { awaited_port, awaited_path, .. } = &self.requirements;
+            self.readiness.poll(*awaited_port, awaited_path.as_deref());
         }
     }
 
@@ -325,7 +329,7 @@ impl ManagedProcess {
             inactive_ms: millis(self.start_activity.inactive_for()),
             alarm: self.alarm.clone(),
             warnings: self.warnings.clone(),
-            listens: self.listens,
+            listens: self.readiness.is_ready(),
             gpu_idle_ms: self.gpu_idle.map(millis),
             notes: notes.and_then(stall_evidence::read_notes).unwrap_or_default(),
             ras: self.stall_evidence.report(),

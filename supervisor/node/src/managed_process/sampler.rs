@@ -8,6 +8,7 @@ use ringkeeper_proto::millis;
 use ringkeeper_proto::node::{Counters, Process, Stopped};
 
 use super::process_tracker::{Activity, ProcessTracker};
+use super::progress_ages::ProgressAges;
 
 /// A tree counts as working if it uses this many ticks in a window, which is about a tenth.
 const WORK_TICKS: u64 = 3;
@@ -18,6 +19,7 @@ pub(crate) struct Sampler {
     pub tracker: ProcessTracker,
     page: Option<Reader>,
     snapshot: Snapshot,
+    progress: ProgressAges,
     heartbeat_age: Duration,
     /// The ages of the snapshot's counters, in the same order.
     counter_ages: Vec<CounterAges>,
@@ -46,6 +48,7 @@ impl Sampler {
             tracker,
             page: page.and_then(|path| Reader::open(path).ok()),
             snapshot: Snapshot::default(),
+            progress: ProgressAges::default(),
             heartbeat_age: Duration::ZERO,
             counter_ages: Vec::new(),
             window: Window::default(),
@@ -79,6 +82,7 @@ impl Sampler {
     fn sample_page(&mut self, elapsed: Duration) {
         let Some(new) = self.page.as_ref().map(Reader::snapshot) else { return };
         let old = &self.snapshot;
+        self.progress.advance(elapsed, old, &new);
         self.heartbeat_age = if new.heartbeat == old.heartbeat {
             self.heartbeat_age + elapsed
         } else {
@@ -155,6 +159,8 @@ impl Sampler {
             heartbeat_age_ms: self.snapshot.heartbeat.map(|_| millis(self.heartbeat_age)),
             idle_ms: millis(self.idle),
             step: self.snapshot.step,
+            step_age_ms: millis(self.progress.step),
+            first_progress_age_ms: self.progress.first.map(millis),
             counters: counters.collect(),
             waited_ms: millis(self.waited),
             own_pids: self.tracker.own_pids().take(MAX_PIDS).collect(),

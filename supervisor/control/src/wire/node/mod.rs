@@ -43,11 +43,13 @@ pub(crate) fn report(report: pb::Report) -> Report {
         parked: report.parked.into_iter().map(RunId).collect(),
         holdups: report.holdups.into_iter().map(|(run, why)| (RunId(run), why)).collect(),
         forbids_drills: report.forbids_drills,
+        last_seen_age: report.last_seen_age_ms.map(Duration::from_millis),
     }
 }
 
 pub(crate) fn software(report: &pb::Report) -> NodeSoftware {
     let abilities = report.abilities().filter_map(|ability| match ability {
+        pb::Ability::HttpReadiness => Some(Ability::HttpReadiness),
         pb::Ability::TypedLaunch => Some(Ability::TypedLaunch),
         pb::Ability::ServeOrigins => Some(Ability::ServeOrigins),
         pb::Ability::NumberedProbes => Some(Ability::NumberedProbes),
@@ -88,6 +90,8 @@ fn process(process: pb::Process) -> Process {
         heartbeat_age: process.heartbeat_age_ms.map(Duration::from_millis),
         idle: Duration::from_millis(process.idle_ms),
         step: process.step,
+        step_age: Duration::from_millis(process.step_age_ms),
+        first_progress_age: process.first_progress_age_ms.map(Duration::from_millis),
         counters: counters.collect(),
         sdk: process.sdk.map(sdk),
         abandoned: process.abandoned.map(|pb::Abandonment { reason, lost, frozen }| Abandonment {
@@ -243,6 +247,7 @@ fn launch(mut launch: Launch, is_typed: bool) -> pb::Launch {
         ring: launch.ring.map(ring),
         ports: launch.ports.into_iter().map(u32::from).collect(),
         awaited_port: launch.awaited_port.map(u32::from),
+        awaited_path: launch.awaited_path,
         gpus: launch.gpus,
         container: table.filter(|_| !is_typed).map(|table| json!(table).to_string()),
         container_spec: table
@@ -254,7 +259,7 @@ fn launch(mut launch: Launch, is_typed: bool) -> pb::Launch {
         is_plugin_off: spec.is_plugin_off,
         spans_nodes: launch.spans_nodes,
         is_errand: is_measurement,
-        restarts_warm: spec.restarts_warm,
+        restarts_warm: spec.restarts_warm && !launch.is_persistent,
     }
 }
 
