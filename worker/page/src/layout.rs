@@ -18,6 +18,8 @@ const BYTES: usize = 32 * 1024;
 const FUNCTIONS: usize = 12;
 /// How many slots are claimed by compare-and-swap. The rest are claimed under `flock`.
 pub const ATOMIC_SLOTS: usize = 96;
+/// The first slot that may count the messages of one peer, so that peers leave room for communicators.
+pub const FIRST_PEER_SLOT: usize = 64;
 
 #[repr(C)]
 pub struct Page {
@@ -37,7 +39,8 @@ pub struct Slot {
     pub communicator: AtomicU64,
     pub latest_is_for: AtomicU64,
     pub latest: [AtomicU64; 2],
-    _reserved: [AtomicU64; 2],
+    pub label: AtomicU64,
+    pub enqueued: AtomicU64,
     pub entered: [AtomicU64; FUNCTIONS],
     pub finished: [AtomicU64; FUNCTIONS],
 }
@@ -102,6 +105,7 @@ impl Mapped {
 impl Deref for Mapped {
     type Target = Page;
 
+    #[inline]
     fn deref(&self) -> &Page {
         // SAFETY: the mapping is page-aligned, long enough (see `new`) and lives as long as `self`.
         // `Page` is all atomics, so any bytes are valid and other processes may change them.

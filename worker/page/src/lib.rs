@@ -25,16 +25,20 @@
 //! | 2 | the communicator's id |
 //! | 3 | the total of collectives entered that words 4 and 5 belong to; 0 while they change |
 //! | 4, 5 | the latest collective, as [`Signature::to_words`] gives it |
+//! | 6 | the [`CounterSource`] in bits 0 to 7, and the [`CounterKind`] in bits 8 to 15 |
+//! | 7 | collectives that the host has put on the GPU's queue; 0 if the writer does not know |
 //! | 8 to 19 | collectives entered, by [`Function`] |
 //! | 20 to 31 | collectives finished, by [`Function`] |
 //!
-//! To take a slot, swap your pid into a word 0 that is zero, clear words 3 to 31, set word 2 and raise
-//! word 1. To leave it, raise word 1 and clear word 0. Writers that have no compare-and-swap, such as
-//! pure Python, use the last 31 slots, and take turns at taking them with `flock`.
+//! To take a slot, swap your pid into a word 0 that is zero, clear words 3 to 31, set words 2 and 6,
+//! and raise word 1. To leave it, raise word 1 and clear words 6, 7 and 0. Writers that have no
+//! compare-and-swap, such as pure Python, use the last 31 slots, and take turns at taking them with
+//! `flock`.
 
 #![warn(missing_docs)]
 
 mod compat;
+mod label;
 mod layout;
 mod reader;
 mod signature;
@@ -43,6 +47,7 @@ mod tests;
 mod writer;
 
 pub use compat::*;
+pub use label::{CounterKind, CounterSource, SlotLabel};
 pub use layout::{create, create_at};
 pub use reader::{Counters, Reader, Snapshot};
 pub use signature::{DataType, Function, Signature};

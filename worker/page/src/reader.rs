@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, fence};
 use memmap2::MmapOptions;
 use rustix::fs::{Mode, OFlags, SealFlags, fcntl_get_seals};
 
-use crate::Signature;
-use crate::layout::{Mapped, Page, Slot};
+use crate::layout::{ATOMIC_SLOTS, Mapped, Page, Slot};
+use crate::{CounterKind, CounterSource, Function, Signature, label};
 
 /// Reads a page. It keeps the page alive, so it works after the rank and its keeper have ended.
 #[derive(Debug)]
@@ -47,8 +47,17 @@ pub struct Counters {
     pub pid: u32,
     /// The communicator's id, which is the same on all of its ranks.
     pub communicator: u64,
+    /// Who counts.
+    pub source: CounterSource,
+    /// What is counted. For messages, the fields below count those in place of collectives.
+    pub kind: CounterKind,
+    /// How many collectives the host has put on the GPU's queue, at least `entered`.
+    pub enqueued: u64,
     /// How many collectives have been entered.
     pub entered: u64,
+    /// How many of those entered cannot finish before every rank has entered them, such as
+    /// all-reduces. A broadcast is not one of them.
+    pub synchronizing: u64,
     /// How many collectives have finished, at most `entered`. An aborted collective never finishes.
     pub finished: u64,
     /// Collective number `entered`, unless it was being written just then.
@@ -84,30 +93,40 @@ impl Reader {
 
 /// Builds a snapshot from three views of a page, each no older than the one before.
 fn snapshot(views @ [.., page]: [&Page; 3]) -> Snapshot {
-    let slots = (0..page.slots.len()).map(|index| views.map(|view| &view.slots[index]));
+    let read_slot = |index| counters(index, views.map(|view| &view.slots[index]));
     Snapshot {
         heartbeat: Some(page.heartbeat.load(Relaxed)).filter(|&beats| beats != 0),
         step: page.step_plus_one.load(Relaxed).checked_sub(1),
         busy: page.busy.load(Relaxed) != 0,
-        counters: slots.filter_map(counters).collect(),
+        counters: (0..page.slots.len()).filter_map(read_slot).collect(),
     }
 }
 
-fn counters(views @ [before, during, after]: [&Slot; 3]) -> Option<Counters> {
+fn counters(index: usize, views @ [before, during, after]: [&Slot; 3]) -> Option<Counters> {
     let sequence = load(&before.sequence);
     if sequence.is_multiple_of(2) {
         return None;
     }
     let (owner, communicator) = (load(&during.owner), load(&during.communicator));
+    let (source, kind) = label::decode(load(&during.label));
+    // The hook of the first release wrote no label, and no other writer uses these slots.
+    let source = if index < ATOMIC_SLOTS { source } else { CounterSource::Hook };
     // Read `finished` first, so that a concurrent writer cannot make it greater than `entered`.
-    let finished = total(&during.finished)?;
-    let entered = total(&after.entered)?;
+    let finished = total(during.finished.each_ref().map(load))?;
+    let by_function = after.entered.each_ref().map(load);
+    let entered = total(by_function)?;
+    let synchronizing = total(Function::SYNCHRONIZING.map(|it| by_function[it as usize]))?;
+    let enqueued = load(&after.enqueued).max(entered);
     let latest = latest(views, entered);
     let whole = load(&after.sequence) == sequence && finished <= entered;
     whole.then_some(Counters {
         pid: owner.try_into().ok()?,
         communicator,
+        source,
+        kind,
+        enqueued,
         entered,
+        synchronizing,
         finished,
         latest,
     })
@@ -120,8 +139,8 @@ fn latest([before, during, after]: [&Slot; 3], entered: u64) -> Option<Signature
     (entered != 0 && [before, after] == [entered; 2]).then(|| Signature::from_words(words))
 }
 
-fn total(counts: &[AtomicU64]) -> Option<u64> {
-    counts.iter().map(load).try_fold(0, u64::checked_add)
+fn total(counts: impl IntoIterator<Item = u64>) -> Option<u64> {
+    counts.into_iter().try_fold(0, u64::checked_add)
 }
 
 /// An acquiring load, in the only form that Rust allows on read-only memory.

@@ -24,6 +24,12 @@ pub enum Function {
     AllToAll = 7,
 }
 
+impl Function {
+    /// The functions that cannot finish on one rank before every rank has entered them.
+    pub(crate) const SYNCHRONIZING: [Self; 5] =
+        [Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::Barrier, Self::AllToAll];
+}
+
 /// The type of a buffer's elements. The numbers are part of the page's layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -118,6 +124,7 @@ impl Signature {
     }
 
     /// The index of this call's function among a slot's counters.
+    #[inline]
     pub(crate) fn column(self) -> usize {
         known(self.function, &FUNCTION_NAMES)
     }

@@ -3,7 +3,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use crate::{Counters, DataType, Function, Reader, Signature, Snapshot, Writer, create, create_at};
+use crate::{
+    CounterKind, CounterSource, Counters, DataType, Function, Reader, Signature, SlotLabel,
+    Snapshot, Writer, create, create_at,
+};
 
 const SUM: Signature = Signature::new(Function::AllReduce, DataType::F32, 1024);
 
@@ -39,14 +42,66 @@ fn the_node_reads_what_the_rank_wrote() {
     drop(inner);
 
     let pid = std::process::id();
-    let counters =
-        vec![Counters { pid, communicator: 7, entered: 2, finished: 1, latest: Some(SUM) }];
+    let counters = vec![Counters { pid, source: CounterSource::Sdk, ..all_reduces(7, 2, 1) }];
     assert_eq!(
         reader.snapshot(),
         Snapshot { heartbeat: Some(1), step: Some(0), busy: true, counters }
     );
     drop(outer);
     assert!(!reader.snapshot().busy);
+}
+
+fn all_reduces(communicator: u64, entered: u64, finished: u64) -> Counters {
+    Counters {
+        pid: 0,
+        communicator,
+        source: CounterSource::Unknown,
+        kind: CounterKind::Collectives,
+        enqueued: entered,
+        entered,
+        synchronizing: entered,
+        finished,
+        latest: Some(SUM),
+    }
+}
+
+fn sends(communicator: u64) -> SlotLabel {
+    SlotLabel { pid: 1, communicator, source: CounterSource::Plugin, kind: CounterKind::Sends }
+}
+
+#[test]
+fn a_writer_of_the_first_release_inherits_nothing_from_a_newer_one() {
+    let (file, writer, reader) = page();
+    let newer = writer.claim_labelled(sends(1)).unwrap();
+    (0..5).for_each(|_| writer.enqueue(newer.index()));
+    let [seen] = &reader.snapshot().counters[..] else { panic!("one slot is taken") };
+    assert_eq!((seen.source, seen.kind), (CounterSource::Plugin, CounterKind::Sends));
+    assert_eq!((seen.enqueued, seen.entered), (5, 0));
+    let slot = 32 * (1 + newer.index() as u64);
+    drop(newer);
+
+    // It enters one all-reduce, and never touches words 6 and 7.
+    poke(&file, &[(slot, 42), (slot + 2, 9), (slot + 1, 3)]);
+    poke(&file, &[(slot + 4, 0x0401), (slot + 5, 1024), (slot + 3, 1), (slot + 9, 1)]);
+    assert_eq!(reader.snapshot().counters, [Counters { pid: 42, ..all_reduces(9, 1, 0) }]);
+}
+
+#[test]
+fn peers_leave_room_for_communicators() {
+    let (_file, writer, _reader) = page();
+    let peers: Vec<_> = (0..).map_while(|id| writer.claim_labelled(sends(id))).collect();
+    let communicators: Vec<_> = (0..).map_while(|id| writer.claim_slot(id)).collect();
+    assert_eq!((peers.len(), communicators.len()), (32, 64));
+}
+
+#[test]
+fn a_broadcast_does_not_synchronize() {
+    let (_file, writer, reader) = page();
+    let mut slot = writer.claim_slot(1).unwrap();
+    slot.enter(SUM);
+    slot.enter(Signature::new(Function::Broadcast, DataType::U8, 1));
+    let seen = &reader.snapshot().counters[0];
+    assert_eq!((seen.entered, seen.synchronizing), (2, 1));
 }
 
 #[test]
@@ -71,7 +126,7 @@ fn a_foreign_writer_that_freezes_in_mid_write_shows_no_signature() {
         &file,
         &[(slot + 4, 0x0401), (slot + 5, 1024), (slot + 3, 1), (slot + 9, 1), (slot + 21, 1)],
     );
-    let whole = Counters { pid: 42, communicator: 9, entered: 1, finished: 1, latest: Some(SUM) };
+    let whole = Counters { pid: 42, source: CounterSource::Hook, ..all_reduces(9, 1, 1) };
     assert_eq!(reader.snapshot().counters, std::slice::from_ref(&whole));
 
     // The next collective is described but not yet counted.

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memmap2::MmapRaw;
 
-use crate::Signature;
-use crate::layout::{ATOMIC_SLOTS, Mapped, Slot};
+use crate::layout::{ATOMIC_SLOTS, FIRST_PEER_SLOT, Mapped, Slot};
+use crate::{CounterKind, CounterSource, Function, Signature, SlotLabel, label};
 
 /// Writes a page, from any thread. Clones are cheap.
 #[derive(Clone, Debug)]
@@ -41,16 +41,38 @@ impl Writer {
 
     /// Claims a slot in which to count a communicator's collectives. `None` if all 96 are taken.
     pub fn claim_slot(&self, communicator: u64) -> Option<CounterSlot> {
-        let pid = std::process::id().into();
-        let take = |slot: &Slot| slot.owner.compare_exchange(0, pid, Acquire, Relaxed).is_ok();
-        let index = self.0.slots[..ATOMIC_SLOTS].iter().position(take)?;
+        let (source, kind) = (CounterSource::Sdk, CounterKind::Collectives);
+        self.claim_labelled(SlotLabel { pid: std::process::id(), communicator, source, kind })
+    }
+
+    /// Claims a slot of any kind, without a system call. The sends and receives of single peers get
+    /// at most 32 of the 96 slots.
+    pub fn claim_labelled(&self, label: SlotLabel) -> Option<CounterSlot> {
+        let SlotLabel { pid, communicator, source, kind } = label;
+        let is_for_a_peer = matches!(kind, CounterKind::Sends | CounterKind::Receives);
+        let first = if is_for_a_peer { FIRST_PEER_SLOT } else { 0 };
+        let take =
+            |slot: &Slot| slot.owner.compare_exchange(0, pid.into(), Acquire, Relaxed).is_ok();
+        let index = first + self.0.slots[first..ATOMIC_SLOTS].iter().position(take)?;
         let slot = &self.0.slots[index];
-        for word in slot.entered.iter().chain(&slot.finished).chain([&slot.latest_is_for]) {
+        for word in
+            slot.entered.iter().chain(&slot.finished).chain([&slot.latest_is_for, &slot.enqueued])
+        {
             word.store(0, Release);
         }
         slot.communicator.store(communicator, Release);
+        slot.label.store(label::encode(source, kind), Release);
         slot.sequence.fetch_or(1, Release);
         Some(CounterSlot { page: self.clone(), index, entered: 0 })
+    }
+
+    /// Counts a collective as put on the GPU's queue, in the slot of this [`CounterSlot::index`].
+    /// One thread may do so while another counts the slot's collectives as entered and finished.
+    #[inline]
+    pub fn enqueue(&self, index: usize) {
+        if let Some(slot) = self.0.slots.get(index) {
+            increment(&slot.enqueued);
+        }
     }
 }
 
@@ -75,6 +97,7 @@ pub struct CounterSlot {
 
 impl CounterSlot {
     /// Counts a collective as entered, and records it as the latest.
+    #[inline]
     pub fn enter(&mut self, collective: Signature) {
         self.entered += 1;
         let slot = self.slot();
@@ -87,10 +110,35 @@ impl CounterSlot {
     }
 
     /// Counts a collective as finished. Call it only for one that was entered and has succeeded.
+    #[inline]
     pub fn finish(&mut self, collective: Signature) {
         increment(&self.slot().finished[collective.column()]);
     }
 
+    /// Counts a message as entered. It has no signature, since its two ends need not agree on one.
+    pub fn enter_message(&mut self) {
+        increment(&self.slot().entered[Function::Other as usize]);
+    }
+
+    /// Counts a message as finished.
+    pub fn finish_message(&mut self) {
+        increment(&self.slot().finished[Function::Other as usize]);
+    }
+
+    /// The slot's place on the page, for [`Writer::enqueue`].
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Hides the counts from readers for good. The slot stays taken until it is dropped.
+    pub fn withdraw(&mut self) {
+        let sequence = &self.slot().sequence;
+        if !sequence.load(Relaxed).is_multiple_of(2) {
+            increment(sequence);
+        }
+    }
+
+    #[inline]
     fn slot(&self) -> &Slot {
         &self.page.0.slots[self.index]
     }
@@ -98,12 +146,17 @@ impl CounterSlot {
 
 impl Drop for CounterSlot {
     fn drop(&mut self) {
-        increment(&self.slot().sequence);
-        self.slot().owner.store(0, Release);
+        self.withdraw();
+        // The SDK of the first release may take the slot next, and does not clear the first two.
+        let slot = self.slot();
+        for word in [&slot.label, &slot.enqueued, &slot.owner] {
+            word.store(0, Release);
+        }
     }
 }
 
 /// Adds one to a counter. A slot has a single writer, so this needs no locked instruction.
+#[inline]
 fn increment(count: &AtomicU64) {
     count.store(count.load(Relaxed).wrapping_add(1), Release);
 }
