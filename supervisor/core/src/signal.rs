@@ -129,6 +129,9 @@ pub struct Process {
     pub waited: Duration,
     /// The time since its GPUs last drew the power of real work, if they ever have.
     pub gpu_idle: Option<Duration>,
+    /// The time since a compiler last ran under the process or it said that it was busy, if either
+    /// has happened. Unlike use of the processor, this is never a sign of spinning in a hang.
+    pub long_work_age: Option<Duration>,
     /// Lines that the process wrote for an incident's evidence, such as its stack. They are sent
     /// only while it seems to be in trouble.
     pub notes: Vec<String>,
@@ -309,10 +312,51 @@ pub struct Counters {
     pub finished: u64,
     /// The last collective entered, in words that are equal on all ranks that entered the same.
     pub latest: Option<String>,
-    /// The time since either count last changed.
+    /// The time since any count last changed.
     pub age: Duration,
     /// The time since `finished` last changed.
     pub finished_age: Duration,
+    /// The process under the rank that counts, by the pid that it sees itself. An older node
+    /// leaves it 0.
+    pub pid: u32,
+    /// Who counts.
+    pub source: CounterSource,
+    /// What is counted. For messages, the counts are of those in place of collectives.
+    pub kind: CounterKind,
+    /// How many collectives the host has put on the GPU's queue. Only the plugin knows of more than
+    /// have been entered.
+    pub enqueued: u64,
+    /// How many of the collectives entered cannot finish before every rank has entered them. An
+    /// older node does not say.
+    pub synchronizing: Option<u64>,
+}
+
+/// The part of Ringkeeper that counts a process's collectives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CounterSource {
+    /// An older node, plugin or SDK has not said.
+    #[default]
+    Unknown,
+    /// The Rust SDK's communicator.
+    Sdk,
+    /// The NCCL plugin, which counts what the GPU does.
+    Plugin,
+    /// The Python hook, which counts what the host has asked for.
+    Hook,
+}
+
+/// What a process's [`Counters`] count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CounterKind {
+    /// The collectives of a communicator.
+    #[default]
+    Collectives,
+    /// The messages sent to one peer, which counts its receives under the same id.
+    Sends,
+    /// The messages received from one peer, which counts its sends under the same id.
+    Receives,
+    /// Messages and other waits for no known peer, under an id that no other process uses.
+    OtherWaits,
 }
 
 impl Counters {

@@ -100,9 +100,9 @@ impl Process {
             communicator: self.epoch.0,
             entered: self.entered,
             finished: self.finished,
-            latest: None,
             age: self.sampler.counters_age,
             finished_age: self.sampler.finished_age,
+            ..Counters::default()
         })
     }
 

@@ -183,6 +183,13 @@ impl LaunchBuilder<'_> {
         if self.job.starts_offline() {
             launch.env.entry("HF_HUB_OFFLINE".into()).or_insert("1".into());
         }
+        if !spec.is_plugin_off {
+            // NCCL hides broadcasts from the plugin unless this is 0. All ranks must agree on it,
+            // so it is not left to each node.
+            const NAME: &str = "NCCL_ALLGATHERV_ENABLE";
+            let value = origin.env.get(NAME).map_or("0", String::as_str);
+            launch.env.entry(NAME.into()).or_insert(value.into());
+        }
         if spec.gpus_per_rank > 0 {
             launch.env.insert("CUDA_VISIBLE_DEVICES".into(), assigned.gpus.join(","));
         }

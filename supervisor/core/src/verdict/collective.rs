@@ -1,71 +1,92 @@
 //! Detects `rank-stuck` and `job-stalled` from the collective counters that ranks publish.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::waits::{Member, Wait, communicators, waiting_ranks};
 use super::{JobView, SeenRank, Verdict, frozen, name_ranks, node};
-use crate::signal::{Counters, Process};
+use crate::signal::{CounterKind, CounterSource, Counters, Process};
 use crate::{Kind, Phase, Short};
 
-/// The ranks of one communicator that publish counters.
-pub(super) type Communicator<'a> = Vec<(SeenRank<'a>, &'a Counters)>;
-
-/// A live rank that has not entered the collective in which its peers wait.
+/// A live rank that has not entered the collective, send or receive in which its peers wait.
 pub(crate) struct Laggard<'a> {
     pub seen: SeenRank<'a>,
     pub waited: Duration,
     pub detail: String,
-}
-
-pub(super) fn communicators<'a>(view: &JobView<'a>) -> impl Iterator<Item = Communicator<'a>> {
-    let mut communicators = BTreeMap::<u64, Communicator>::new();
-    // Until a survivor makes a new offer, its counters describe the previous ring.
-    let in_this_ring = |seen: &SeenRank<'a>| seen.process.sdk.is_none() || view.has_offered(*seen);
-    for seen in view.fresh().filter(in_this_ring) {
-        for counters in &seen.process.counters {
-            communicators.entry(counters.communicator).or_default().push((seen, counters));
-        }
-    }
-    communicators.into_values()
+    /// Whether it shows signs of work, other than spinning in a hang.
+    is_at_work: bool,
 }
 
 pub(crate) fn laggards<'a>(view: &JobView<'a>) -> Vec<Laggard<'a>> {
+    let communicators = communicators(view);
+    let waits: Vec<_> = communicators.iter().flatten().filter(|it| it.wait != Wait::No).collect();
     let mut laggards = Vec::new();
-    for members in communicators(view) {
-        let front =
-            members.iter().filter(|(_, at)| at.is_waiting()).map(|(_, at)| at.entered).max();
-        for (seen, behind) in members.iter().filter(|(_, at)| Some(at.entered) < front) {
-            let ahead =
-                || members.iter().filter(|(_, at)| at.is_waiting() && at.entered > behind.entered);
-            // A rank that itself waits in a collective, on any communicator, is no first cause.
-            if !seen.process.is_alive() || seen.process.counters.iter().any(Counters::is_waiting) {
-                continue;
-            }
-            let Some((_, longest)) = ahead().max_by_key(|(_, at)| at.age) else { continue };
-            let waited = longest.age.min(behind.age).min(view.watched);
-            let detail = format!(
-                "kept {} waiting for {} in {}",
-                name_ranks(ahead().map(|(peer, _)| peer.rank)),
-                Short(waited),
-                describe(longest),
-            );
-            laggards.push(Laggard { seen: *seen, waited, detail });
-        }
+    for members in communicators.iter().filter(|it| !may_wait_for_requests(view, it[0].at)) {
+        let ahead: Vec<_> = members.iter().filter(|it| it.wait == Wait::Certain).collect();
+        let behind = members.iter().filter(|it| it.wait == Wait::No && it.seen.process.is_alive());
+        laggards.extend(behind.filter_map(|behind| laggard(view, behind, &ahead, &waits)));
     }
-    laggards.sort_by_key(|laggard| laggard.seen.rank);
-    laggards.dedup_by_key(|laggard| laggard.seen.rank);
+    laggards.sort_by_key(|it| (it.seen.rank, it.is_at_work, Reverse(it.waited)));
+    laggards.dedup_by_key(|it| it.seen.rank);
     laggards
 }
 
+/// Whether `behind` holds up any of `peers`, without itself being in one of the job's `waits`.
+fn laggard<'a>(
+    view: &JobView<'a>,
+    behind: &Member<'a>,
+    peers: &[&Member<'a>],
+    waits: &[&Member<'a>],
+) -> Option<Laggard<'a>> {
+    let Member { seen, at, .. } = *behind;
+    let ahead = || peers.iter().filter(|peer| peer.awaits(at));
+    let longest = ahead().max_by_key(|peer| peer.at.age)?;
+    let is_gpu_behind = ahead().any(|peer| peer.at.entered <= at.enqueued);
+
+    // A process that itself waits, on any communicator, is no first cause. But if its GPU has not
+    // reached what the host has enqueued, the hook only sees the host wait for that GPU.
+    let own_waits = || waits.iter().filter(|it| it.seen.rank == seen.rank);
+    let is_on_host = |wait: &Member| wait.at.source == CounterSource::Hook;
+    if own_waits().any(|it| it.process() == behind.process() && !(is_gpu_behind && is_on_host(it)))
+    {
+        return None;
+    }
+
+    // NCCL spins on the processor while anything is enqueued, in this process or another.
+    let has_spinning_sibling = own_waits().any(|it| it.wait == Wait::Certain && !is_on_host(it));
+    let is_at_work = match (is_gpu_behind, has_spinning_sibling) {
+        (true, _) => gpu_works(view, seen.process),
+        (false, true) => works_without_spinning(view, seen.process),
+        (false, false) => is_working(view, seen.process),
+    };
+    let waited = match at.kind {
+        CounterKind::Collectives => longest.at.age.min(at.age),
+        // A receive may be posted long before it is needed, while both ends go on with other work.
+        _ => still_for(longest.seen.process).min(still_for(seen.process)),
+    };
+    let waited = waited.min(view.watched);
+    let ranks = name_ranks(ahead().map(|peer| peer.seen.rank).collect::<BTreeSet<_>>());
+    let cause =
+        if is_gpu_behind { ", which it has enqueued and its GPU has not reached" } else { "" };
+    let detail =
+        format!("kept {ranks} waiting for {} in {}{cause}", Short(waited), describe(longest.at));
+    Some(Laggard { seen, waited, detail, is_at_work })
+}
+
 pub(super) fn stuck(view: &JobView) -> Option<Verdict> {
+    // A frozen rank is left to the `rank-frozen` verdict, which has its own timeout.
+    blame_laggards(view, |it| {
+        it.waited >= timeout_if(view, it.is_at_work)
+            && it.seen.process.silence() < frozen::MIN_SILENCE
+    })
+}
+
+fn blame_laggards(view: &JobView, is_due: impl Fn(&Laggard) -> bool) -> Option<Verdict> {
     let mut verdict = Verdict::new(Kind::RankStuck, Duration::ZERO);
-    for Laggard { seen, waited, detail } in laggards(view) {
-        // A frozen rank is left to the `rank-frozen` verdict, which has its own timeout.
-        if waited >= timeout_for(view, seen.process) && seen.process.silence() < frozen::MIN_SILENCE
-        {
-            verdict.age = verdict.age.max(waited);
-            verdict.blame(view.culprit(seen), detail);
-        }
+    for Laggard { seen, waited, detail, .. } in laggards(view).into_iter().filter(is_due) {
+        verdict.age = verdict.age.max(waited);
+        verdict.blame(view.culprit(seen), detail);
     }
     verdict.if_anyone_is_blamed()
 }
@@ -86,21 +107,24 @@ pub(super) fn will_not_abort(view: &JobView) -> Option<Verdict> {
     verdict.if_anyone_is_blamed()
 }
 
-/// Detects that the job makes no progress although nothing points to one rank.
+/// Detects that the job as a whole makes no progress.
 pub(super) fn stalled(view: &JobView) -> Option<Verdict> {
     broken(view).or_else(|| deadlocked(view)).or_else(|| engine_stalled(view))
 }
 
-/// Detects a stall that the gateway reports. A hung engine spins, so only GPU power and finished
-/// collectives count as signs of work.
+/// Detects a stall that the gateway reports. A hung engine spins, so use of the processor is no
+/// sign of work. A laggard is named, and never delays the verdict.
 fn engine_stalled(view: &JobView) -> Option<Verdict> {
     let stall = view.stall.as_ref().filter(|_| view.job.phase == Phase::Running)?;
-    let (age, timeouts) = (stall.age.min(view.watched), &view.job.spec.timeouts);
-    let is_at_work = any_gpu_works(view) || node::is_moving(view, timeouts.collective / 2);
-    if age < timeout_if(view, is_at_work) || !laggards(view).is_empty() {
+    let (age, recently) = (stall.age.min(view.watched), view.job.spec.timeouts.collective / 2);
+    let is_at_work = view.fresh().any(|seen| works_without_spinning(view, seen.process))
+        || node::is_moving(view, recently);
+    if age < timeout_if(view, is_at_work) {
         return None;
     }
-    let mut verdict = Verdict::new(Kind::JobStalled, age);
+    let mut verdict = blame_laggards(view, |it| it.waited >= recently)
+        .unwrap_or_else(|| Verdict::new(Kind::JobStalled, age));
+    verdict.age = verdict.age.max(age);
     verdict.evidence.push(format!("the engine had work and did none for {}", Short(age)));
     verdict.evidence.extend(stall.evidence.iter().cloned());
     Some(verdict)
@@ -118,24 +142,59 @@ fn broken(view: &JobView) -> Option<Verdict> {
 }
 
 fn deadlocked(view: &JobView) -> Option<Verdict> {
-    let members: Communicator = communicators(view).flatten().collect();
-    let still = members.iter().map(|(_, at)| at.age).min()?.min(view.watched);
-    let waiting = || members.iter().filter(|(_, at)| at.is_waiting());
-    let waiters: BTreeSet<_> = waiting().map(|(seen, _)| seen.rank).collect();
+    let communicators = communicators(view);
+    let members = || communicators.iter().flatten();
+    let still = members().map(|it| it.at.age).min()?.min(view.watched);
+    let waiting = || members().filter(|it| it.wait == Wait::Certain);
+    let waiters: BTreeSet<_> = waiting().map(|it| it.seen.rank).collect();
     let is_at_work =
         |seen: SeenRank| !waiters.contains(&seen.rank) && is_working(view, seen.process);
     // On a GPU, a collective may be queued behind long work.
     let limit = timeout_if(view, view.fresh().any(is_at_work) || any_gpu_works(view));
+    let is_idle = waiting().all(|it| may_wait_for_requests(view, it.at));
     // A job with a laggard gets a `rank-stuck` verdict instead, once that rank's time is up.
-    if still < limit || waiters.is_empty() || !laggards(view).is_empty() {
+    if still < limit || is_idle || !laggards(view).is_empty() {
         return None;
     }
     let mut verdict = Verdict::new(Kind::JobStalled, still);
+    if let Some(seen) = awaited_sender(view, &communicators) {
+        verdict.kind = Kind::RankStuck;
+        let detail = format!("is the only rank that waited for no other for {}", Short(still));
+        verdict.blame(view.culprit(seen), detail);
+    }
     verdict.evidence.push(format!("no collective moved for {}", Short(still)));
-    verdict.evidence.extend(
-        waiting().map(|(seen, at)| format!("rank {} waits in {}", seen.rank, describe(at))),
-    );
+    verdict.evidence.extend(waiting().map(|Member { seen, at, .. }| match at.kind {
+        CounterKind::OtherWaits => format!("rank {} waits for a message", seen.rank),
+        _ => format!("rank {} waits in {}", seen.rank, describe(at)),
+    }));
     Some(verdict)
+}
+
+/// Finds by elimination the rank that holds up a pipeline whose counters do not say who waits for
+/// whom: the only live one that waits for nothing.
+fn awaited_sender<'a>(view: &JobView<'a>, communicators: &[Vec<Member>]) -> Option<SeenRank<'a>> {
+    let (mut for_unknown, mut for_known) = (BTreeSet::new(), BTreeSet::new());
+    for members in communicators {
+        let is_unknown = members.len() == 1 && members[0].at.kind != CounterKind::Collectives;
+        let waiters = members.iter().filter(|it| it.wait == Wait::Certain).map(Member::process);
+        if is_unknown { &mut for_unknown } else { &mut for_known }.extend(waiters);
+    }
+    let waiting = waiting_ranks(view);
+    let mut others = view.known().filter(|it| it.process.is_alive() && !waiting.contains(&it.rank));
+    let only = others.next().filter(|_| others.next().is_none())?;
+    // The waits of a rank that has no counters, or whose node is not heard, would not show.
+    let is_seen = communicators.iter().flatten().any(|it| it.seen.rank == only.rank);
+    let is_awake = only.process.silence() < frozen::MIN_SILENCE;
+    (is_seen && is_awake && !for_unknown.is_subset(&for_known)).then_some(only)
+}
+
+/// Whether a wait may be that of a pipeline's later stage, in a server that has nothing to do.
+fn may_wait_for_requests(view: &JobView, at: &Counters) -> bool {
+    at.kind != CounterKind::Collectives && view.job.spec.serve.is_some() && view.stall.is_none()
+}
+
+fn still_for(process: &Process) -> Duration {
+    process.counters.iter().map(|at| at.age).min().unwrap_or_default()
 }
 
 fn timeout_for(view: &JobView, process: &Process) -> Duration {
@@ -151,6 +210,11 @@ fn is_working(view: &JobView, process: &Process) -> bool {
     process.idle < view.job.spec.timeouts.collective / 2 || gpu_works(view, process)
 }
 
+fn works_without_spinning(view: &JobView, process: &Process) -> bool {
+    process.long_work_age.is_some_and(|age| age < view.job.spec.timeouts.collective / 2)
+        || gpu_works(view, process)
+}
+
 fn any_gpu_works(view: &JobView) -> bool {
     view.fresh().any(|seen| gpu_works(view, seen.process))
 }
@@ -160,8 +224,14 @@ fn gpu_works(view: &JobView, process: &Process) -> bool {
 }
 
 pub(super) fn describe(counters: &Counters) -> String {
+    let call = match counters.kind {
+        CounterKind::Collectives => "collective",
+        CounterKind::Sends => "send",
+        CounterKind::Receives => "receive",
+        CounterKind::OtherWaits => "message",
+    };
     match &counters.latest {
-        Some(latest) => format!("collective {} ({latest})", counters.entered),
-        None => format!("collective {}", counters.entered),
+        Some(latest) => format!("{call} {} ({latest})", counters.entered),
+        None => format!("{call} {}", counters.entered),
     }
 }

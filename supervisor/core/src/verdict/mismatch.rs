@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::collective::{Communicator, communicators, describe};
+use super::collective::describe;
+use super::waits::{Member, communicators};
 use super::{JobView, SeenRank, Verdict, name_ranks};
 use crate::signal::Offer;
 use crate::{Kind, transport};
@@ -35,13 +36,14 @@ fn describe_offer(Offer { protocol, transports, memory, library, .. }: &Offer) -
 
 pub(super) fn diverged(view: &JobView) -> Option<Verdict> {
     communicators(view)
-        .find_map(|members| by_counters(view, &members))
+        .iter()
+        .find_map(|members| by_counters(view, members))
         .or_else(|| by_complaints(view))
 }
 
-fn by_counters<'a>(view: &JobView<'a>, members: &Communicator<'a>) -> Option<Verdict> {
-    let mut by_position = BTreeMap::<u64, Communicator>::new();
-    for &(seen, at) in members.iter().filter(|(_, at)| at.latest.is_some()) {
+fn by_counters<'a>(view: &JobView<'a>, members: &[Member<'a>]) -> Option<Verdict> {
+    let mut by_position = BTreeMap::<u64, Vec<_>>::new();
+    for &Member { seen, at, .. } in members.iter().filter(|it| it.at.latest.is_some()) {
         by_position.entry(at.entered).or_default().push((seen, at));
     }
     let split = by_position

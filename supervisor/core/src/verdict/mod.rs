@@ -12,6 +12,7 @@ mod link;
 mod mismatch;
 mod node;
 mod start;
+mod waits;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;

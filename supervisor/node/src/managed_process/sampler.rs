@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use ringkeeper_page::{Reader, Snapshot};
+use ringkeeper_page::{CounterKind, CounterSource, Reader, Snapshot};
 use ringkeeper_proto::millis;
+use ringkeeper_proto::node::counters::{Kind, Source};
 use ringkeeper_proto::node::{Counters, Process, Stopped};
 
 use super::process_tracker::{Activity, ProcessTracker};
@@ -14,6 +15,9 @@ use super::progress_ages::ProgressAges;
 const WORK_TICKS: u64 = 3;
 const WORK_WINDOW: Duration = Duration::from_millis(280);
 const MAX_PIDS: usize = 256;
+/// The programs that do the work when an engine compiles a kernel in the middle of a request.
+const COMPILERS: [&str; 7] =
+    ["nvcc", "cicc", "ptxas", "ptxas-blackwell", "cc1", "cc1plus", "clang"];
 
 pub(crate) struct Sampler {
     pub tracker: ProcessTracker,
@@ -25,12 +29,13 @@ pub(crate) struct Sampler {
     counter_ages: Vec<CounterAges>,
     window: Window,
     idle: Duration,
+    long_work_age: Option<Duration>,
     waited: Duration,
 }
 
 #[derive(Default)]
 struct CounterAges {
-    either: Duration,
+    any: Duration,
     finished: Duration,
 }
 
@@ -53,6 +58,7 @@ impl Sampler {
             counter_ages: Vec::new(),
             window: Window::default(),
             idle: Duration::ZERO,
+            long_work_age: None,
             waited: Duration::ZERO,
         }
     }
@@ -60,12 +66,12 @@ impl Sampler {
     /// How long the rank has been in one collective, if it is in one.
     pub fn waiting_for(&self) -> Option<Duration> {
         let counters = self.snapshot.counters.iter().zip(&self.counter_ages);
-        counters.filter(|(it, _)| it.entered > it.finished).map(|(_, age)| age.either).max()
+        counters.filter(|(it, _)| it.entered > it.finished).map(|(_, age)| age.any).max()
     }
 
     /// The time since any of the rank's counters moved.
     pub fn still_for(&self) -> Duration {
-        self.counter_ages.iter().map(|age| age.either).min().unwrap_or(Duration::MAX)
+        self.counter_ages.iter().map(|age| age.any).min().unwrap_or(Duration::MAX)
     }
 
     pub fn has_made_progress(&self) -> bool {
@@ -77,6 +83,12 @@ impl Sampler {
         self.sample_page(elapsed);
         let activity = self.tracker.sample(elapsed, root);
         self.track_idleness(elapsed, activity);
+        let mut living = self.tracker.children().filter(|it| it.death.is_none());
+        self.long_work_age = if self.snapshot.busy || living.any(|it| is_compiler(&it.title)) {
+            Some(Duration::ZERO)
+        } else {
+            self.long_work_age.map(|age| age + elapsed)
+        };
     }
 
     fn sample_page(&mut self, elapsed: Duration) {
@@ -94,18 +106,18 @@ impl Sampler {
             before.find(|(it, _)| still(it) == still(now)).map_or_else(
                 CounterAges::default,
                 |(it, ages)| {
-                    let either = if it.entered == now.entered {
-                        ages.either + elapsed
+                    let any = if (it.enqueued, it.entered) == (now.enqueued, now.entered) {
+                        ages.any + elapsed
                     } else {
                         Duration::ZERO
                     };
-                    CounterAges { either, finished: ages.finished + elapsed }
+                    CounterAges { any, finished: ages.finished + elapsed }
                 },
             )
         };
         self.counter_ages = new.counters.iter().map(ages).collect();
         self.snapshot = new;
-        if self.waiting_for().is_some() {
+        if waits_for_peers(&self.snapshot) {
             self.waited += elapsed;
         }
     }
@@ -138,26 +150,19 @@ impl Sampler {
         let mut counters = self.snapshot.counters.iter().zip(&self.counter_ages);
         self.tracker.stopped().is_none()
             && (self.snapshot.heartbeat.is_none() || self.heartbeat_age < MAX_QUIET_AGE)
-            && counters.all(|(it, age)| it.entered == it.finished || age.either < MAX_QUIET_AGE)
+            && counters.all(|(it, age)| it.entered == it.finished || age.any < MAX_QUIET_AGE)
     }
 
     /// A report with only the fields that sampling provides.
     pub fn report(&self) -> Process {
         let stopped = self.tracker.stopped();
-        let counters =
-            self.snapshot.counters.iter().zip(&self.counter_ages).map(|(it, age)| Counters {
-                communicator: it.communicator,
-                entered: it.entered,
-                finished: it.finished,
-                latest: it.latest.as_ref().map(ToString::to_string),
-                age_ms: millis(age.either),
-                finished_age_ms: millis(age.finished),
-            });
+        let counters = self.snapshot.counters.iter().zip(&self.counter_ages).map(report_counters);
         Process {
             stopped: stopped.map(|(it, age)| Stopped { pid: it.pid, age_ms: millis(age) }),
             stopped_title: stopped.map(|(it, _)| it.title.clone()).unwrap_or_default(),
             heartbeat_age_ms: self.snapshot.heartbeat.map(|_| millis(self.heartbeat_age)),
             idle_ms: millis(self.idle),
+            long_work_age_ms: self.long_work_age.map(millis),
             step: self.snapshot.step,
             step_age_ms: millis(self.progress.step),
             first_progress_age_ms: self.progress.first.map(millis),
@@ -166,5 +171,95 @@ impl Sampler {
             own_pids: self.tracker.own_pids().take(MAX_PIDS).collect(),
             ..Process::default()
         }
+    }
+}
+
+/// Whether the rank is inside a collective. The hook counts one as entered once the host has
+/// enqueued it, so its waits are left out while the plugin shows that the GPU is not there yet.
+fn waits_for_peers(snapshot: &Snapshot) -> bool {
+    let is_gpu_behind = snapshot.counters.iter().any(|it| it.enqueued > it.entered);
+    let mut waits = snapshot.counters.iter().filter(|it| it.entered > it.finished);
+    waits.any(|it| it.source != CounterSource::Hook || !is_gpu_behind)
+}
+
+/// `title` is the path of a program, or its name in brackets.
+fn is_compiler(title: &str) -> bool {
+    let name = title.trim_matches(['[', ']']).rsplit('/').next();
+    name.is_some_and(|name| COMPILERS.contains(&name))
+}
+
+fn report_counters((counters, ages): (&ringkeeper_page::Counters, &CounterAges)) -> Counters {
+    let source = match counters.source {
+        CounterSource::Sdk => Source::Sdk,
+        CounterSource::Plugin => Source::Plugin,
+        CounterSource::Hook => Source::Hook,
+        _ => Source::Unknown,
+    };
+    let kind = match counters.kind {
+        CounterKind::Collectives => Kind::Collectives,
+        CounterKind::Sends => Kind::Sends,
+        CounterKind::Receives => Kind::Receives,
+        _ => Kind::OtherWaits,
+    };
+    Counters {
+        pid: counters.pid,
+        source: source.into(),
+        kind: kind.into(),
+        communicator: counters.communicator,
+        enqueued: counters.enqueued,
+        entered: counters.entered,
+        synchronizing: Some(counters.synchronizing),
+        finished: counters.finished,
+        latest: counters.latest.as_ref().map(ToString::to_string),
+        age_ms: millis(ages.any),
+        finished_age_ms: millis(ages.finished),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ringkeeper_page::{Signature, SlotLabel, Writer};
+
+    use super::*;
+    use crate::exit_watch::ExitWatcher;
+
+    const TICK: Duration = Duration::from_millis(100);
+
+    #[tokio::test]
+    async fn a_wait_for_the_ranks_own_gpu_is_not_a_wait_for_its_peers() {
+        let page = tempfile::NamedTempFile::new().unwrap();
+        ringkeeper_page::create_at(page.path()).unwrap();
+        let writer = Writer::open(page.path()).unwrap();
+        let claim = |communicator, source| {
+            let kind = CounterKind::Collectives;
+            writer.claim_labelled(SlotLabel { pid: 1, communicator, source, kind }).unwrap()
+        };
+        let (mut plugin, mut hook) =
+            (claim(1, CounterSource::Plugin), claim(2, CounterSource::Hook));
+        let no_process = ProcessTracker::new(u32::MAX, ExitWatcher::new());
+        let mut sampler = Sampler::new(no_process, Some(page.path()));
+        let mut sample = || {
+            sampler.sample(TICK, None);
+            let report = sampler.report();
+            (report.waited_ms, report.counters[0].age_ms)
+        };
+        assert_eq!([sample(), sample()], [(0, 0), (0, 100)]);
+
+        // Enqueueing starts the age anew, so the GPU has the whole timeout to get there.
+        hook.enter(Signature::BARRIER);
+        writer.enqueue(plugin.index());
+        assert_eq!([sample(), sample()], [(0, 0), (0, 100)]);
+        plugin.enter(Signature::BARRIER);
+        assert_eq!(sample(), (100, 0));
+
+        // When NCCL reports the kernel's end too early, the hook still shows the wait.
+        plugin.finish(Signature::BARRIER);
+        assert_eq!(sample(), (200, 0));
+    }
+
+    #[test]
+    fn compilers_are_known_by_path_or_name() {
+        let titles = ["/usr/local/cuda/bin/nvcc", "[cc1plus]", "ptxas", "/opt/nvcc/python", "cc"];
+        assert_eq!(titles.map(is_compiler), [true, true, true, false, false]);
     }
 }
