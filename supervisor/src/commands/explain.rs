@@ -93,7 +93,8 @@ fn read(explainer: &mut Explainer, path: &Path) -> Result<u64, Failure> {
     }
 }
 
-/// Queries RAS, and does so a second time if a rank is behind, to see whether it stays there.
+/// Queries RAS. It does so a second time if a rank is behind, to see whether it stays there, or if
+/// several are unheard, since RAS may by then have found a way around a frozen one.
 async fn ask(explainer: &mut Explainer, address: &str) -> Result<Report, ras::Error> {
     let mut once = async || {
         let answer = ras::ask(address, Format::Json, RAS_TIMEOUT).await?;
@@ -101,7 +102,8 @@ async fn ask(explainer: &mut Explainer, address: &str) -> Result<Report, ras::Er
         Report::parse(&answer).ok_or(ras::Error::Foreign)
     };
     let report = once().await?;
-    if !matches!(report.suspects.first().map(|it| &it.trouble), Some(Trouble::Behind { .. })) {
+    let gravest = report.suspects.first().map(|it| &it.trouble);
+    if !matches!(gravest, Some(Trouble::Behind { .. })) && report.unheard().count() < 2 {
         return Ok(report);
     }
     tokio::time::sleep(ASK_AGAIN_AFTER).await;

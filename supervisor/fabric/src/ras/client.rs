@@ -1,6 +1,7 @@
 //! The line protocol of the RAS port.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -14,8 +15,8 @@ pub const DEFAULT_ADDRESS: &str = "localhost:28028";
 
 const MAX_REPORT_BYTES: usize = 16 << 20;
 const MAX_MESSAGE_BYTES: usize = 16 << 10;
-/// RAS may take this much longer than the timeout that it is given.
-const OVERRUN: Duration = Duration::from_secs(5);
+/// RAS may gather for 5 s beyond the timeout that it is given, and must then still write its answer.
+const OVERRUN: Duration = Duration::from_secs(6);
 
 /// Why RAS gave no usable answer.
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +55,39 @@ pub enum Format {
     Json,
 }
 
-/// Asks for the job's state. With a rank missing, RAS takes from one to six seconds.
+/// The oldest NCCL that may be asked. A query can crash the ranks of an older one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum MinVersion {
+    /// NCCL 2.28.7, the first that writes JSON. A query crashes 2.26 while a communicator forms,
+    /// and the text report is built from the wrong memory in the case below.
+    V2_28_7,
+    /// NCCL 2.29, the first that has monitors. Earlier ones read the wrong memory if a rank is
+    /// missing from a job with several communicators.
+    V2_29,
+}
+
+/// Like [`status`], but an NCCL older than `oldest` is not asked, and gives [`Error::Refused`].
+///
+/// RAS tells its version only in a report. So this first tries the commands that came with that
+/// version, which touch no communicator.
+pub async fn status_if_at_least(
+    oldest: MinVersion,
+    address: SocketAddr,
+    within: Duration,
+) -> Result<Report, Error> {
+    let exchange = async {
+        let command = match oldest {
+            MinVersion::V2_28_7 => "SET FORMAT json",
+            MinVersion::V2_29 => "MONITOR",
+        };
+        Session::open(address, Format::Text).await?.command(command).await?;
+        status(address, within).await
+    };
+    timeout(within, exchange).await.unwrap_or(Err(Error::Silent(within)))
+}
+
+/// Asks for the job's state. RAS answers no sooner than about 5 s after a rank has frozen.
 pub async fn status(address: impl ToSocketAddrs, within: Duration) -> Result<Report, Error> {
     Report::parse(&ask(address, Format::Json, within).await?).ok_or(Error::Foreign)
 }

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::{Member, Report, Suspect, Trouble};
+use crate::pattern;
 
 #[derive(Deserialize)]
 struct Document {
@@ -43,7 +44,9 @@ struct Status {
 }
 
 pub fn parse(text: &str) -> Option<Report> {
-    let Document { nccl_version, mut communicators } = serde_json::from_str(text).ok()?;
+    // NCCL 2.28.7 and 2.28.9 leave out a comma in each missing rank.
+    let text = pattern!(r#"("nvml_dev": -?[0-9]+)(\s+")"#).replace_all(text, "$1,$2");
+    let Document { nccl_version, mut communicators } = serde_json::from_str(&text).ok()?;
     communicators.sort_by_key(|it| Reverse(it.ranks.len() + it.missing_ranks.len()));
     let largest = communicators.iter().take(1);
     let mut members: Vec<_> =

@@ -11,7 +11,9 @@ mod report;
 pub(crate) mod tests;
 mod text;
 
-pub use client::{DEFAULT_ADDRESS, Error, Format, Monitor, ask, status};
+pub use client::{
+    DEFAULT_ADDRESS, Error, Format, MinVersion, Monitor, ask, status, status_if_at_least,
+};
 pub use event::Event;
 pub use report::{Member, Report, Suspect, Trouble};
 pub(crate) use text::TextReader;

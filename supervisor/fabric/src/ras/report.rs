@@ -53,7 +53,8 @@ pub struct Suspect {
 pub enum Trouble {
     /// RAS has given the process up for dead.
     Dead,
-    /// The process does not answer.
+    /// No answer came from the process. Answers are relayed from rank to rank, so that of a healthy
+    /// process can be lost along with a frozen one's.
     Unresponsive,
     /// The process is alive, but has aborted or destroyed a communicator that the others still use.
     Left,
@@ -107,11 +108,20 @@ impl Report {
         Self { nccl_version, members, suspects }
     }
 
+    /// The suspects that have exactly the same trouble as in an earlier report.
+    pub fn unchanged<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a Suspect> {
+        let is_same = |a: &Suspect, b: &Suspect| (&a.member, &a.trouble) == (&b.member, &b.trouble);
+        self.suspects.iter().filter(move |now| earlier.suspects.iter().any(|it| is_same(it, now)))
+    }
+
     /// The suspects that are behind by exactly as much as in an earlier report.
     pub fn still_behind<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a Suspect> {
-        let is_same = |a: &Suspect, b: &Suspect| (&a.member, &a.trouble) == (&b.member, &b.trouble);
-        let behind = self.suspects.iter().filter(|it| matches!(it.trouble, Trouble::Behind { .. }));
-        behind.filter(move |now| earlier.suspects.iter().any(|before| is_same(before, now)))
+        self.unchanged(earlier).filter(|it| matches!(it.trouble, Trouble::Behind { .. }))
+    }
+
+    /// The suspects from which no answer came.
+    pub fn unheard(&self) -> impl Iterator<Item = &Suspect> {
+        self.suspects.iter().filter(|it| it.trouble <= Trouble::Unresponsive)
     }
 
     /// The report in a few short lines, each starting with "RAS".

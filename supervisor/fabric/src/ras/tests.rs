@@ -76,6 +76,19 @@ fn the_missing_come_before_those_that_suffer_from_it() {
 }
 
 #[test]
+fn the_comma_that_nccl_2_28_leaves_out_is_put_back() {
+    let missing = |rank| {
+        format!("{{\"rank\": {rank}, \"nvml_dev\": 0\r\n  \"status\": {{\"unresponsive\": true}}}}")
+    };
+    let answer = format!(
+        r#"{{"communicators": [{{"ranks": [], "missing_ranks": [{}, {}]}}]}}"#,
+        missing(1),
+        missing(2)
+    );
+    assert_eq!(summary(&answer), ["RAS: rank 1 does not answer", "RAS: rank 2 does not answer"]);
+}
+
+#[test]
 fn text_names_a_dead_rank_once_in_old_and_new_versions() {
     for missing in ["Rank 6 -- GPU 1 managed by process 88 on node 10.1.0.6", "The missing rank: 6"]
     {
@@ -110,6 +123,14 @@ async fn an_nccl_without_json_is_read_as_text_and_refuses_a_monitor() {
     assert_eq!(report.summary(), ["RAS: every rank answers, with equal counts"]);
     let monitor = Monitor::open(serve(true, ""), Format::Json, TIMEOUT).await;
     assert!(matches!(monitor, Err(Error::Refused { .. })));
+}
+
+#[tokio::test]
+async fn an_nccl_that_is_too_old_is_not_asked() {
+    for oldest in [MinVersion::V2_28_7, MinVersion::V2_29] {
+        let answer = status_if_at_least(oldest, serve(true, "Job summary\n"), TIMEOUT).await;
+        assert!(matches!(answer, Err(Error::Refused { .. })), "{answer:?}");
+    }
 }
 
 #[tokio::test]

@@ -1,4 +1,6 @@
 //! RAS: answers `STATUS` at `NCCL_RAS_ADDR`, with what the other ranks say when asked.
+//!
+//! It prints a line for each `STATUS`, so that tests can count the queries.
 
 mod report;
 
@@ -15,7 +17,7 @@ use crate::communicator::Communicator;
 use crate::mesh;
 
 /// How long a peer may take before it counts as unresponsive.
-const PEER_PATIENCE: Duration = Duration::from_secs(1);
+const PEER_PATIENCE: Duration = Duration::from_secs(5);
 
 static COMMUNICATORS: Mutex<Vec<&'static Communicator>> = Mutex::new(Vec::new());
 
@@ -57,7 +59,9 @@ fn converse(mut client: &TcpStream) -> io::Result<()> {
                 as_json = format == "json";
                 "OK".into()
             }
+            ["monitor", ..] if crate::version() >= 22902 => "OK".into(),
             ["status"] | ["verbose", "status"] => {
+                eprintln!("RAS is asked for its status");
                 let reports = gather();
                 let report = if as_json { report::json(&reports) } else { report::text(&reports) };
                 return client.write_all(report.as_bytes());

@@ -39,7 +39,18 @@ pub fn json(reports: &[Report]) -> String {
         "communicators": communicators,
         "ras": { "collection_time_sec": timeouts as f64, "timeouts_count": timeouts },
     });
-    format!("{document:#}\n")
+    let text = format!("{document:#}\n");
+    if (22807..22902).contains(&crate::version()) { without_commas(&text) } else { text }
+}
+
+/// NCCL 2.28.7 and 2.28.9 leave out the comma after a missing rank's `nvml_dev`.
+fn without_commas(text: &str) -> String {
+    let mut is_missing = false;
+    let lines = text.split_inclusive('\n').map(|line| {
+        is_missing = line.contains("\"missing_ranks\": [\n") || (is_missing && !line.contains(']'));
+        if is_missing && line.contains("nvml_dev") { line.replace(',', "") } else { line.into() }
+    });
+    lines.collect()
 }
 
 pub fn text(reports: &[Report]) -> String {

@@ -18,7 +18,8 @@ impl Judge {
         let (cause, severity, depth, advice) = match gravest {
             Trouble::Dead => (Cause::RankExited, Severity::Fault, Depth::Death, Some(GONE_FIX)),
             Trouble::Unresponsive => {
-                (Cause::RankStuck, Severity::Fault, Depth::Death, Some(GONE_FIX))
+                let fix = if suspects.len() > 1 { RELAY_FIX } else { GONE_FIX };
+                (Cause::RankStuck, Severity::Fault, Depth::Death, Some(fix))
             }
             Trouble::Left => (Cause::RankExited, Severity::Fault, Depth::Symptom, None),
             Trouble::Failed { .. } => (Cause::RankExited, Severity::Fault, Depth::Ending, None),
@@ -48,5 +49,7 @@ impl Judge {
 
 const GONE_FIX: &str = "To RAS, a process that was stopped, killed or cut off looks the same. Look at \
     it on its node (ps -o stat,wchan -p PID, then dmesg), and restart all ranks.";
+const RELAY_FIX: &str = "RAS relays answers from rank to rank, so some of these may be healthy. Look at \
+    each on its node (ps -o stat,wchan -p PID, then dmesg), and restart all ranks.";
 const BEHIND_FIX: &str = "Any busy job shows this. Ask again in a few seconds and explain both \
     reports together, or use `supervisor explain --ras`: only counts that stand still are a fault.";
