@@ -24,6 +24,7 @@ const NOT_SUPPORTED: u32 = 3;
 const INSUFFICIENT_SIZE: u32 = 7;
 const TIMEOUT: u32 = 10;
 const GPU_IS_LOST: u32 = 15;
+const RESET_REQUIRED: u32 = 16;
 const XID_EVENT: u64 = 8;
 const POLL: Duration = Duration::from_millis(20);
 
@@ -63,8 +64,11 @@ fn measure<T>(device: usize, figure: impl FnOnce(Gpu) -> Option<T>) -> Result<T,
     while gpu(device)?.hangs {
         sleep(POLL);
     }
-    let gpu = gpu(device)?;
-    if gpu.lost { Err(GPU_IS_LOST) } else { figure(gpu).ok_or(NOT_SUPPORTED) }
+    match gpu(device)? {
+        Gpu { lost: true, .. } => Err(GPU_IS_LOST),
+        Gpu { needs_reset: true, .. } => Err(RESET_REQUIRED),
+        gpu => figure(gpu).ok_or(NOT_SUPPORTED),
+    }
 }
 
 unsafe fn answer_text(out: *mut u8, room: u32, text: &str) -> u32 {

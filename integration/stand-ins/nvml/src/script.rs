@@ -31,6 +31,8 @@ pub struct Gpu {
     pub xids: Vec<u64>,
     /// Measurements fail, as when it has fallen off the bus.
     pub lost: bool,
+    /// Measurements fail with "reset required".
+    pub needs_reset: bool,
     /// Measurements block for as long as this is set.
     pub hangs: bool,
 }

@@ -44,6 +44,7 @@ fn a_sick_gpu_is_a_fault_and_one_that_reports_no_memory_is_not() {
         {"name": "H100", "uncorrectable_errors": 2},
         {"name": "H100", "lost": true},
         {"name": "H100", "total_mib": 81920, "used_mib": 40960, "pids": [71, 72]},
+        {"name": "H100", "needs_reset": true},
     ]);
     let nvml = Nvml::new(&lab, json!({"gpus": gpus, "cuda": 12080}));
     let doctor = |arguments: &[&str]| {
@@ -56,14 +57,15 @@ fn a_sick_gpu_is_a_fault_and_one_that_reports_no_memory_is_not() {
         [
             "n0 ok: 0, NVIDIA GB10, 12 W",
             "n0 fault: 1, H100: 2 uncorrectable memory errors",
-            "n0 fault: 2, H100: the driver cannot reach it",
+            "n0 fault: 2, H100: the driver cannot reach it, or asks for a reset",
             "n0 warning: 3, H100, 40.0 GiB of 80.0 GiB free; in use by pids [71, 72]",
+            "n0 fault: 4, H100: the driver cannot reach it, or asks for a reset",
         ]
     );
     report.expect("driver", "n0 ok: 580.95.05, up to CUDA 12.8");
     report.expect("gpu-sharing", "n0 warning: pids [71, 72] share GPU 3");
 
-    lab.write("job.toml", "command = ['true']\nranks_per_node = 5\ngpus_per_rank = 1");
+    lab.write("job.toml", "command = ['true']\nranks_per_node = 6\ngpus_per_rank = 1");
     doctor(&["job.toml"]).expect("gpu-sharing", "n0 fault");
     nvml.set(json!({"init_error": 18}));
     doctor(&[]).expect("driver", "n0 fault");

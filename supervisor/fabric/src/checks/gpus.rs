@@ -2,7 +2,7 @@
 
 use super::{Check, Needs, size};
 use crate::explain::Cause;
-use crate::gpu::{Error, Reading, Survey};
+use crate::gpu::{Error, Fault, Reading, Survey};
 use crate::host::Host;
 
 pub fn check(host: &Host, needs: &Needs, survey: &Result<Survey, Error>) -> Vec<Check> {
@@ -40,7 +40,7 @@ fn health(reading: &Reading) -> Check {
     let detail = [Some(gpu.clone()), memory, reading.watts.map(|it| format!("{it:.0} W"))];
     let detail = detail.into_iter().flatten().collect::<Vec<_>>().join(", ");
     if reading.is_lost {
-        Check::fault("gpu", format!("{gpu}: the driver cannot reach it"), Cause::GpuFault.advice())
+        Check::fault("gpu", format!("{gpu}: {}", Fault::Lost), Cause::GpuFault.advice())
     } else if let Some(errors @ 1..) = reading.uncorrectable_errors {
         let detail = format!("{gpu}: {errors} uncorrectable memory errors");
         Check::fault("gpu", detail, Cause::GpuFault.advice())

@@ -9,7 +9,7 @@ pub enum Fault {
     Xid(Xid),
     /// The count of uncorrectable memory errors rose.
     UncorrectableMemoryError,
-    /// The driver can no longer reach the GPU.
+    /// The driver can no longer reach the GPU, or refuses it until it is reset.
     Lost,
 }
 
@@ -30,13 +30,14 @@ impl Fault {
 impl Xid {
     /// Whether the GPU needs a reset. Other Xids are harmless, or end only the program.
     pub fn is_fatal(self) -> bool {
-        matches!(self.0, 48 | 62 | 64 | 74 | 79 | 95 | 119 | 120 | 140)
+        // NVIDIA's catalog also asks for a reset after 109, which its own device plugin ignores.
+        [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158].contains(&self.0)
     }
 
     /// What the number means, in a few words.
     pub fn meaning(self) -> &'static str {
         match self.0 {
-            8 => "the GPU stopped processing",
+            8 | 46 => "the GPU stopped processing",
             13 => "a kernel raised an exception",
             31 => "a kernel touched an illegal address",
             43 => "a program's work was stopped",
@@ -52,10 +53,16 @@ impl Xid {
             94 => "a contained memory error",
             95 => "an uncontained memory error",
             109 => "a context switch timed out",
+            110 => "a security fault",
             119 => "its system processor timed out",
             120 => "its system processor failed",
+            136 => "an NVLink could not be trained",
             140 => "an unrecovered memory error",
+            143 => "it could not be initialised",
             154 => "the driver announces which recovery it needs",
+            155 => "software reported an NVLink error",
+            156 => "a part of it was retired",
+            158 => "a fatal timeout",
             _ => "see NVIDIA's Xid catalog",
         }
     }
@@ -66,7 +73,7 @@ impl fmt::Display for Fault {
         match self {
             Self::Xid(xid) => write!(f, "Xid {} ({})", xid.0, xid.meaning()),
             Self::UncorrectableMemoryError => write!(f, "an uncorrectable memory error"),
-            Self::Lost => write!(f, "a loss of contact with the driver"),
+            Self::Lost => write!(f, "the driver cannot reach it, or asks for a reset"),
         }
     }
 }

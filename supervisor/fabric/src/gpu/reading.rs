@@ -30,7 +30,7 @@ pub struct Reading {
     pub gpu: Gpu,
     /// When it was read.
     pub at: Instant,
-    /// Whether the driver can no longer reach it.
+    /// Whether the driver can no longer reach it, or refuses it until it is reset.
     pub is_lost: bool,
     /// The power that it draws.
     pub watts: Option<f64>,
@@ -85,8 +85,7 @@ impl Reading {
         let memory = device.and_then(|it| it.memory_info().ok());
         let processes = device.and_then(|it| it.running_compute_processes().ok());
         Self {
-            is_lost: matches!(handle, Err(NvmlError::GpuLost))
-                || matches!(power, Some(Err(NvmlError::GpuLost))),
+            is_lost: is_lost(&handle) || power.as_ref().is_some_and(is_lost),
             watts: power.and_then(Result::ok).map(watts),
             limit_watts: device.and_then(|it| it.enforced_power_limit().ok()).map(watts),
             utilization: device.and_then(|it| it.utilization_rates().ok()).map(|it| it.gpu),
@@ -109,4 +108,8 @@ impl Reading {
         };
         Some(self.watts? >= working_watts && self.utilization != Some(0))
     }
+}
+
+fn is_lost<T>(answer: &Result<T, NvmlError>) -> bool {
+    matches!(answer, Err(NvmlError::GpuLost | NvmlError::ResetRequired))
 }
