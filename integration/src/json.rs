@@ -35,6 +35,8 @@ pub struct Job {
     pub ranks: Vec<Rank>,
     pub checkpoint: Option<Checkpoint>,
     pub warnings: Vec<String>,
+    #[serde(default)]
+    pub signals: Vec<String>,
 }
 
 impl Job {

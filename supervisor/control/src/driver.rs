@@ -140,6 +140,7 @@ impl Driver {
                 },
                 () = ticks.tick() => {
                     self.step(Input::Tick);
+                    self.subscribers.send_ras_queries(&self.cluster);
                     self.subscribers.send_updates(&self.cluster, &[]);
                 }
             }

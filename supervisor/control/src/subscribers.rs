@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ringkeeper_core::{Cluster, Incident, NodeName, RunId};
+use ringkeeper_core::{Cluster, Incident, NodeName, RasQuery, RunId};
 use ringkeeper_proto::gateway::Route;
 use ringkeeper_proto::node::Orders;
 use ringkeeper_proto::operator::{Job, Update};
@@ -18,6 +18,8 @@ pub(crate) struct Subscribers {
     nodes: BTreeMap<NodeName, watch::Sender<Orders>>,
     pub gateways: Vec<(RunId, watch::Sender<Route>)>,
     followers: Vec<Follower>,
+    /// The RAS queries in the orders that were last sent.
+    ras_queries: Vec<RasQuery>,
 }
 
 struct Follower {
@@ -28,7 +30,8 @@ struct Follower {
 
 impl Subscribers {
     pub fn new(term: Term) -> Self {
-        Self { term, nodes: BTreeMap::new(), gateways: Vec::new(), followers: Vec::new() }
+        let (nodes, gateways, followers, ras_queries) = Default::default();
+        Self { term, nodes, gateways, followers, ras_queries }
     }
 
     /// Sends a node its orders, and replaces any earlier stream to a node of that name.
@@ -56,8 +59,16 @@ impl Subscribers {
         self.nodes.get(node).is_some_and(|orders| !orders.is_closed())
     }
 
+    /// Sends the orders again if the RAS queries have changed, which they do without a commit.
+    pub fn send_ras_queries(&mut self, cluster: &Cluster) {
+        if !cluster.ras_queries().eq(&self.ras_queries) {
+            self.send_orders(cluster);
+        }
+    }
+
     /// Sends each node its orders and each gateway its route, where they have changed.
     pub fn send_orders(&mut self, cluster: &Cluster) {
+        self.ras_queries = cluster.ras_queries().cloned().collect();
         self.nodes.retain(|node, orders| {
             send_if_changed(orders, wire::node::orders(cluster, node, self.term))
         });

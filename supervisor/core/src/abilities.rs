@@ -17,6 +17,8 @@ pub enum Ability {
     NumberedProbes,
     /// It runs node tasks.
     Tasks,
+    /// It asks NCCL's RAS only when it is told to.
+    RasOnRequest,
     /// It asks a rank over HTTP whether it is ready.
     HttpReadiness,
 }
@@ -38,6 +40,7 @@ impl NodeSoftware {
         let needs = [
             (Ability::ServeOrigins, "serve.origins", !spec.serve_options.origins.is_empty()),
             (Ability::HttpReadiness, r#"ready = "http""#, asks_over_http),
+            (Ability::RasOnRequest, "nccl.ras = false", spec.is_ras_off),
         ];
         let mut needs = needs.into_iter().filter(|(_, _, is_used)| *is_used);
         let Some((_, key, _)) = needs.find(|(it, ..)| !self.abilities.contains(it)) else {

@@ -13,7 +13,7 @@ use crate::start_phases::StartHistory;
 use crate::time::PauseAwareClock;
 use crate::{
     Incident, Job, JobStatus, Member, NodeName, NodeSoftware, NodeStatus, Now, Orders, Origin,
-    Outcome, Phase, Route, RunId, orders,
+    Outcome, Phase, RasQuery, Route, RunId, orders,
 };
 
 const MAX_LIVE_RUNS: usize = 64;
@@ -251,6 +251,12 @@ impl Cluster {
         let jobs = self.stored.values().map(|job| (job, &self.draft[&job.run]));
         let orders = self.nodes.report(node).map(|node| orders::orders(jobs, &self.nodes, node));
         orders.unwrap_or_default()
+    }
+
+    /// The ranks through which NCCL's RAS is to be asked. A query decides nothing, so it is not
+    /// stored, and this may change at any step.
+    pub fn ras_queries(&self) -> impl Iterator<Item = &RasQuery> {
+        self.trackers.values().filter_map(|tracker| tracker.ras.query.as_ref())
     }
 
     /// Where a run's gateway finds its engine. `None` unless the run is stored and live.

@@ -40,7 +40,8 @@ pub use offline_watchdog::{OfflineWatchdog, PeerHealth, RankHealth};
 pub use orders::{Launch, Orders, Ring, Route};
 pub use restart_budget::{DEFAULT_RESTART_BUDGET, RESTART_PROGRESS_MARGIN};
 pub use start_phases::{PhaseTime, StartPhase, StartProgress, StartSignals};
-pub use status::{JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus};
+pub use status::{JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus, SignalSource};
 /// Provides `iter()` on the enums of states and kinds.
 pub use strum::IntoEnumIterator;
 pub use time::{MAX_CLOCK_STEP, Now, Short, WallTime};
+pub use verdict::RasQuery;

@@ -140,6 +140,10 @@ pub struct Process {
     pub own_pids: Vec<u32>,
     /// What NCCL's RAS last said through this rank.
     pub ras: Option<Ras>,
+    /// The NCCL in the rank, once that has made a communicator. An older node never reports it.
+    pub nccl: Option<Nccl>,
+    /// How many of the GPUs that NVML reports on the rank uses.
+    pub gpus_in_use: u32,
     /// The warnings of the checks that ran before the launch.
     pub warnings: Vec<String>,
 }
@@ -162,15 +166,26 @@ pub enum Cause {
     Gpu,
 }
 
+/// The NCCL in a rank, which is known by its listening on the rank's RAS port.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Nccl {
+    /// The time since it was first seen.
+    pub age: Duration,
+    /// Whether the rank has ever published a counter.
+    pub has_counted: bool,
+}
+
 /// What NCCL's RAS said when it was last asked through one rank.
 #[derive(Clone, Debug, Default)]
 pub struct Ras {
-    /// The time since RAS answered.
+    /// The time since RAS was first asked.
     pub age: Duration,
     /// The answer in a few lines, for an incident's evidence.
     pub summary: Vec<String>,
-    /// The processes that RAS finds missing or behind.
+    /// The processes that were behind, or had left a communicator, in two answers alike.
     pub suspects: Vec<Suspect>,
+    /// The processes from which RAS had no answer. Some of them may be healthy.
+    pub unheard: Vec<Suspect>,
 }
 
 /// A process that RAS finds missing or behind, as RAS knows it.

@@ -34,9 +34,11 @@ impl GpuUsage {
         let readings = self.monitor.readings();
         self.find_holders(&readings, managed);
         for managed in managed {
-            let works = |it: &Reading| it.is_working() == Some(true) && self.uses(managed, &it.gpu);
+            let own: Vec<_> = readings.iter().filter(|it| self.uses(managed, &it.gpu)).collect();
+            let works = own.iter().any(|it| it.is_working() == Some(true));
             let idle = managed.gpu_idle.map(|idle| idle + elapsed);
-            managed.gpu_idle = if readings.iter().any(works) { Some(Duration::ZERO) } else { idle };
+            managed.gpu_idle = if works { Some(Duration::ZERO) } else { idle };
+            managed.gpus_in_use = own.len() as u32;
         }
     }
 

@@ -111,6 +111,9 @@ fn show_job(job: &Job) {
         let age = print::millis(checkpoint.age_ms);
         print::line(format_args!("  newest checkpoint: step {}, {age} old", checkpoint.step));
     }
+    if !job.signals.is_empty() {
+        print::line(format_args!("  signals: {}", plain(&job.signals.join(", "))));
+    }
     for warning in &job.warnings {
         print::line(format_args!("  {}: {}", style::YELLOW.on("warning"), plain(warning)));
     }

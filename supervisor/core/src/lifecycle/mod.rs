@@ -18,7 +18,7 @@ use crate::job::Plan;
 use crate::nodes::Nodes;
 use crate::signal::{self, Report};
 use crate::straggler::StragglerDetector;
-use crate::verdict::JobView;
+use crate::verdict::{JobView, RasPlanner};
 use crate::{Epoch, Incident, Job, NodeName, Now, Outcome, Phase, RunId};
 
 /// How many incidents a run keeps open. Older ones stay on record as never recovered.
@@ -29,6 +29,7 @@ const MAX_OPEN: usize = 32;
 #[derive(Debug, Default)]
 pub(crate) struct JobTracker {
     pub gateway: signal::Gateway,
+    pub ras: RasPlanner,
     /// When the epoch began, if this controller began it.
     epoch_began: Option<Duration>,
     phase_began: Duration,
@@ -71,7 +72,15 @@ impl JobTracker {
     pub fn view<'a>(&self, job: &'a Job, nodes: &'a Nodes, now: Duration) -> JobView<'a> {
         let broken_for = self.broken_since.map(|since| now - since);
         let stall = self.gateway.stall.clone().filter(|stall| stall.epoch == job.epoch);
-        JobView { job, nodes, now, watched: now - self.timers_began, broken_for, stall }
+        JobView {
+            job,
+            nodes,
+            now,
+            watched: now - self.timers_began,
+            broken_for,
+            stall,
+            looks_ahead: false,
+        }
     }
 }
 
@@ -100,6 +109,8 @@ impl Reconciler<'_> {
             self.supervise_gateway();
         }
         self.close_blame_window();
+        let view = self.tracker.view(self.job, self.nodes, self.now.steady);
+        self.tracker.ras.follow(view);
     }
 
     /// Restarts the job's timers while a commit is under way, so that a slow store counts against

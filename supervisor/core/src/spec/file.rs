@@ -149,7 +149,7 @@ fn spec(root: &Table, context: &FileContext) -> Result<JobSpec, SpecError> {
     let default_intent = if serve.is_some() { Intent::Inference } else { Intent::Training };
     let restart = root.table("restart")?.only(&RESTART_KEYS)?;
     let restarts = |key| restart.read(key, |it| it.count(0..=1_000_000));
-    let nccl = root.table("nccl")?.only(&["plugin", "require_rdma"])?;
+    let nccl = root.table("nccl")?.only(&["plugin", "ras", "require_rdma"])?;
     let mut env = env(&root.table("env")?)?;
     if nccl.read("require_rdma", Value::switch)? == Some(true) {
         // NCCL then fails where it would have fallen back to sockets.
@@ -193,6 +193,7 @@ fn spec(root: &Table, context: &FileContext) -> Result<JobSpec, SpecError> {
             .read("floor", Value::bytes)?
             .unwrap_or(0),
         is_plugin_off: nccl.read("plugin", Value::switch)? == Some(false),
+        is_ras_off: nccl.read("ras", Value::switch)? == Some(false),
         restarts_warm: restart.read("warm", |it| warm_restart(it, root))? == Some(true),
         restart_limit: restarts("limit")?,
         start_budget: restarts("start_budget")?,

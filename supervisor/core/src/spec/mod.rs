@@ -94,6 +94,9 @@ pub struct JobSpec {
     /// Whether the NCCL profiler plugin is kept out of the ranks.
     #[serde(default)]
     pub is_plugin_off: bool,
+    /// Whether NCCL's RAS is never asked about the job.
+    #[serde(default)]
+    pub is_ras_off: bool,
     /// Whether each rank's replacement is started ahead of the fault.
     #[serde(default)]
     pub restarts_warm: bool,

@@ -1,6 +1,7 @@
 //! Jobs and nodes as an operator sees them.
 
 mod ranks;
+mod signals;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use serde::Serialize;
 use strum::{Display, EnumIter, EnumString, IntoStaticStr};
 
 pub use self::ranks::{RankState, RankStatus};
+pub use self::signals::SignalSource;
 use crate::nodes::{MAX_REPORT_AGE, Nodes};
 use crate::signal::Checkpoint;
 use crate::verdict::{JobView, SeenRank, laggards};
@@ -51,6 +53,8 @@ pub struct JobStatus {
     pub checkpoint: Option<Checkpoint>,
     /// Problems that are not faults. A warning's text stays the same for as long as it holds.
     pub warnings: Vec<String>,
+    /// The signals that the live ranks give.
+    pub signals: Vec<SignalSource>,
 }
 
 /// What a run is doing. It prints as, and parses from, the name that the API uses.
@@ -196,6 +200,7 @@ impl JobView<'_> {
             last_start: job.starts.last.clone(),
             checkpoint: self.newest_checkpoint(),
             warnings: self.warnings(&late),
+            signals: self.signals(),
         }
     }
 
@@ -212,6 +217,7 @@ impl JobView<'_> {
         });
         late.chain(holdups)
             .chain(findings.collect::<BTreeSet<_>>())
+            .chain(self.uncounted_warning())
             .chain(transport::warning(&self.job.plan.roster))
             .collect()
     }

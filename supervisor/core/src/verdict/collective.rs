@@ -203,7 +203,9 @@ fn timeout_for(view: &JobView, process: &Process) -> Duration {
 
 fn timeout_if(view: &JobView, is_at_work: bool) -> Duration {
     let timeouts = &view.job.spec.timeouts;
-    if is_at_work { timeouts.busy.max(timeouts.collective) } else { timeouts.collective }
+    let timeout =
+        if is_at_work { timeouts.busy.max(timeouts.collective) } else { timeouts.collective };
+    if view.looks_ahead { timeout - super::ras::lead(timeout) } else { timeout }
 }
 
 fn is_working(view: &JobView, process: &Process) -> bool {

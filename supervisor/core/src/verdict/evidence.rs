@@ -4,8 +4,10 @@
 use std::collections::BTreeMap;
 
 use super::failure::label_errors;
+use super::ras::responds;
+use super::waits::waiting_ranks;
 use super::{JobView, SeenRank, Verdict, name_ranks};
-use crate::signal::Suspect;
+use crate::signal::{Ras, Suspect};
 use crate::{Kind, Rank};
 
 /// The most bytes of notes for all ranks together. A job is stored whole, with its open incidents.
@@ -34,18 +36,46 @@ fn attach_ras(view: &JobView, verdict: &mut Verdict) {
     // A RAS report that is older than the fault says nothing about it.
     let reports = reports.filter(|ras| ras.age <= verdict.age);
     let Some(ras) = reports.min_by_key(|ras| (ras.suspects.is_empty(), ras.age)) else { return };
-    for suspect in ras.suspects.iter().take(MAX_SUSPECTS) {
-        let ours = identify(view, suspect);
-        if let Some(seen) = ours.filter(|_| verdict.kind == Kind::JobStalled) {
-            verdict.kind = Kind::RankStuck;
-            verdict.blame(view.culprit(seen), "holds up the ring, says RAS");
-        }
+    let (suspects, excuses) = weigh(view, ras);
+    // Of several suspects one may hold up the others, and RAS does not tell which.
+    if let ([(_, Some(seen))], Kind::JobStalled) = (&suspects[..], verdict.kind) {
+        verdict.kind = Kind::RankStuck;
+        verdict.blame(view.culprit(*seen), "holds up the ring, says RAS");
+    }
+    for (suspect, ours) in suspects.into_iter().take(MAX_SUSPECTS) {
         verdict.ras_suspects.push(suspect.clone());
         let Suspect { rank, host, pid } = suspect;
         verdict.evidence.push(format!("RAS names rank {rank} (host {host}, pid {pid})"));
         verdict.evidence.push(compare(view, verdict, suspect, ours));
     }
     verdict.evidence.extend(ras.summary.iter().cloned());
+    verdict.evidence.extend(excuses.into_iter().take(MAX_SUSPECTS));
+}
+
+/// A process that RAS names, and the rank of ours that it belongs to.
+type Named<'a> = (&'a Suspect, Option<SeenRank<'a>>);
+
+/// Sorts the processes that RAS names into suspects, and lines of evidence on those that our own
+/// signals excuse.
+fn weigh<'a>(view: &JobView<'a>, ras: &'a Ras) -> (Vec<Named<'a>>, Vec<String>) {
+    let (mut suspects, mut excuses) = (Vec::new(), Vec::new());
+    let mut sort = |list: &'a [Suspect], is_excused: &dyn Fn(SeenRank) -> bool, excuse: &str| {
+        for suspect in list {
+            match identify(view, suspect) {
+                Some(seen) if is_excused(seen) => {
+                    excuses.push(format!("RAS is no proof against rank {}: {excuse}", seen.rank));
+                }
+                ours => suspects.push((suspect, ours)),
+            }
+        }
+    };
+    // RAS relays answers from rank to rank, and loses those behind a rank that is frozen.
+    let lost = "it runs, and its answer may have been lost on the way";
+    sort(&ras.unheard, &|seen| responds(view, seen), lost);
+    // RAS counts launches on the host. In a hang, a rank that synchronises has launched the fewest.
+    let waiting = waiting_ranks(view);
+    sort(&ras.suspects, &|seen| waiting.contains(&seen.rank), "it waits for its peers");
+    (suspects, excuses)
 }
 
 /// Finds the rank that RAS means. Containers repeat each other's pids, and RAS may know a host by

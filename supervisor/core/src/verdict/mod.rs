@@ -11,6 +11,7 @@ mod frozen;
 mod link;
 mod mismatch;
 mod node;
+mod ras;
 mod start;
 mod waits;
 
@@ -22,6 +23,8 @@ pub(crate) use collective::laggards;
 pub(crate) use exit::blame_failures;
 pub(crate) use failure::Failure;
 pub(crate) use node::unreachable;
+pub(crate) use ras::RasPlanner;
+pub use ras::RasQuery;
 pub(crate) use start::not_started;
 
 use crate::job::Assignment;
@@ -81,6 +84,8 @@ pub(crate) struct JobView<'a> {
     pub broken_for: Option<Duration>,
     /// What the gateway says of this epoch's engine.
     pub stall: Option<Stall>,
+    /// Whether the timeouts of hangs are cut short, to find a verdict that is about to come.
+    pub looks_ahead: bool,
 }
 
 /// A rank that its node has reported.

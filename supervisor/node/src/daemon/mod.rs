@@ -40,12 +40,13 @@ use crate::submitter_watch::ForegroundCommands;
 use crate::warm_spares::{WarmSpare, WarmSpares};
 use crate::{Config, memory_floor, offline_watchdog, rank_service, run_shm_folders, tasks, uplink};
 
-const ABILITIES: [Ability; 5] = [
+const ABILITIES: [Ability; 6] = [
     Ability::HttpReadiness,
     Ability::Tasks,
     Ability::TypedLaunch,
     Ability::ServeOrigins,
     Ability::NumberedProbes,
+    Ability::RasOnRequest,
 ];
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 /// Reports are most of what an idle node costs, so a quiet node skips two in three.
@@ -267,6 +268,8 @@ impl Daemon {
             }
             let launch = orders.launches.iter().find(|it| it.slot == Some(process.id.slot));
             launch.inspect(|launch| process.follow(launch));
+            let query = orders.ras_queries.iter().find(|it| it.slot == Some(process.id.slot));
+            process.ras.follow(query.copied());
         }
         let finished = self.managed.iter().filter(|it| it.is_history()).count();
         let surplus = finished.saturating_sub(MAX_FINISHED_SLOTS);

@@ -153,6 +153,8 @@ impl Launcher {
             // Otherwise a Python program's last lines would be lost in its buffer.
             ("PYTHONUNBUFFERED", Some("1".into())),
             (PLUGIN, plugin.map(text)),
+            // Reserved GPUs are named by NVML's indices, and CUDA would count the fastest first.
+            ("CUDA_DEVICE_ORDER", (!launch.gpus.is_empty()).then(|| "PCI_BUS_ID".into())),
             (env::RAS, self.ras_ports.next().map(|port| format!("127.0.0.1:{port}"))),
         ];
         for (name, value) in defaults {

@@ -2,8 +2,10 @@
 
 mod failure_report;
 mod leftover_files;
+mod nccl_presence;
 mod process_tracker;
 mod progress_ages;
+mod ras_inquiry;
 mod sampler;
 mod stall_evidence;
 mod start_activity;
@@ -20,9 +22,11 @@ use rustix::process::Signal;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::leftover_files::LeftoverFiles;
+use self::nccl_presence::NcclPresence;
 use self::process_tracker::ProcessTracker;
+use self::ras_inquiry::RasInquiry;
 use self::sampler::Sampler;
-use self::stall_evidence::{STALL_THRESHOLD, StallEvidence};
+use self::stall_evidence::STALL_THRESHOLD;
 use self::start_activity::StartActivity;
 use crate::daemon::Event;
 use crate::exit_watch::ExitWatcher;
@@ -67,12 +71,14 @@ pub(crate) struct ManagedProcess {
     pub alarm: Option<pb::Alarm>,
     /// The time since its GPUs last worked, if they ever have.
     pub gpu_idle: Option<Duration>,
+    pub gpus_in_use: u32,
+    pub ras: RasInquiry,
     /// Whether the node has tried to start a warm spare for it.
     pub has_warm_spare: bool,
     warnings: Vec<String>,
     start_activity: StartActivity,
     readiness: Readiness,
-    stall_evidence: StallEvidence,
+    nccl: NcclPresence,
     /// What the SDK last said, even if it has since disconnected.
     sdk: Option<RankState>,
     ring: watch::Sender<RingOrder>,
@@ -101,11 +107,13 @@ impl ManagedProcess {
             requirements: Requirements::default(),
             alarm: None,
             gpu_idle: None,
+            gpus_in_use: 0,
+            ras: RasInquiry::default(),
             has_warm_spare: false,
             warnings: Vec::new(),
             start_activity: StartActivity::default(),
             readiness: Readiness::default(),
-            stall_evidence: StallEvidence::default(),
+            nccl: NcclPresence::default(),
             sdk: None,
             ring: watch::Sender::default(),
             state: State::default(),
@@ -303,7 +311,8 @@ impl ManagedProcess {
             }
             self.leftovers.iter_mut().for_each(|files| files.sample(&sampler.tracker));
             if let Some(address) = self.state.ras.filter(|_| self.state.exit.is_none()) {
-                self.stall_evidence.poll(elapsed, address, sampler.waiting_for());
+                self.nccl.sample(elapsed, address.port(), sampler.has_counters());
+                self.ras.poll(elapsed, address);
             }
         }
         if self.is_alive() {
@@ -332,7 +341,9 @@ impl ManagedProcess {
             listens: self.readiness.is_ready(),
             gpu_idle_ms: self.gpu_idle.map(millis),
             notes: notes.and_then(stall_evidence::read_notes).unwrap_or_default(),
-            ras: self.stall_evidence.report(),
+            ras: self.ras.report(),
+            nccl: self.nccl.report(),
+            gpus_in_use: self.gpus_in_use,
             slot: Some(self.id.slot),
             pid: self.state.pid,
             age_ms: millis(self.state.age),

@@ -63,10 +63,8 @@ impl Sampler {
         }
     }
 
-    /// How long the rank has been in one collective, if it is in one.
-    pub fn waiting_for(&self) -> Option<Duration> {
-        let counters = self.snapshot.counters.iter().zip(&self.counter_ages);
-        counters.filter(|(it, _)| it.entered > it.finished).map(|(_, age)| age.any).max()
+    pub fn has_counters(&self) -> bool {
+        !self.snapshot.counters.is_empty()
     }
 
     /// The time since any of the rank's counters moved.

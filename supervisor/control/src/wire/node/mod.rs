@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ringkeeper_core::signal::{
     Abandonment, Alarm, Breakage, Cause, Checkpoint, Counters, DeadChild, Diagnosis, Ending, Exit,
-    Offer, Peer, Process, Ras, Report, Sdk, Stopped, Suspect,
+    Nccl, Offer, Peer, Process, Ras, Report, Sdk, Stopped, Suspect,
 };
 use ringkeeper_core::spec::{Container, ContainerOptions, Engine, JobSpec, KeySource, Mount};
 use ringkeeper_core::{
@@ -54,6 +54,7 @@ pub(crate) fn software(report: &pb::Report) -> NodeSoftware {
         pb::Ability::ServeOrigins => Some(Ability::ServeOrigins),
         pb::Ability::NumberedProbes => Some(Ability::NumberedProbes),
         pb::Ability::Tasks => Some(Ability::Tasks),
+        pb::Ability::RasOnRequest => Some(Ability::RasOnRequest),
         pb::Ability::Unspecified => None,
     });
     let version = Some(report.version.clone()).filter(|version| !version.is_empty());
@@ -108,6 +109,11 @@ fn process(process: pb::Process) -> Process {
         warnings: process.warnings,
         own_pids: process.own_pids,
         ras: process.ras.map(ras),
+        nccl: process.nccl.map(|pb::Nccl { age_ms, has_counted }| Nccl {
+            age: Duration::from_millis(age_ms),
+            has_counted,
+        }),
+        gpus_in_use: process.gpus_in_use,
     }
 }
 
@@ -126,10 +132,10 @@ fn alarm(alarm: pb::Alarm) -> Alarm {
     Alarm { cause, reason: alarm.reason }
 }
 
-fn ras(pb::Ras { age_ms, summary, suspects }: pb::Ras) -> Ras {
+fn ras(pb::Ras { age_ms, summary, suspects, unheard }: pb::Ras) -> Ras {
     let suspect = |pb::ras::Suspect { rank, host, pid }| Suspect { rank, host, pid };
-    let suspects = suspects.into_iter().map(suspect).collect();
-    Ras { age: Duration::from_millis(age_ms), summary, suspects }
+    let [suspects, unheard] = [suspects, unheard].map(|it| it.into_iter().map(suspect).collect());
+    Ras { age: Duration::from_millis(age_ms), summary, suspects, unheard }
 }
 
 fn dead_child(child: pb::DeadChild) -> DeadChild {
@@ -207,8 +213,15 @@ pub(crate) fn orders(cluster: &Cluster, node: &NodeName, term: Term) -> pb::Orde
         patience_ms: millis(vigil.patience),
         peers: vigil.peers.into_iter().map(|peer| peer.0).collect(),
     });
+    let ras_queries = cluster.ras_queries().filter(|it| it.node == *node).map(|it| pb::RasQuery {
+        slot: Some(slot_to(it.slot)),
+        id: it.id,
+        pause_ms: millis(it.pause),
+        needs_2_29: it.needs_2_29,
+    });
     pb::Orders {
         term: term.0,
+        ras_queries: ras_queries.collect(),
         launches: orders.launches.into_iter().map(|it| launch(it, is_typed)).collect(),
         retire: false,
         runs: orders.runs.into_iter().map(|run| run.0).collect(),
