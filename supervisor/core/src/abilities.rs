@@ -17,6 +17,8 @@ pub enum Ability {
     NumberedProbes,
     /// It runs node tasks.
     Tasks,
+    /// It honours `container.io_uring` and `container.cache_limit`.
+    ContainerOptions,
     /// It asks NCCL's RAS only when it is told to.
     RasOnRequest,
     /// It asks a rank over HTTP whether it is ready.
@@ -37,10 +39,13 @@ impl NodeSoftware {
     /// Fails if the job needs an ability that the node lacks. The reason follows the node's name.
     pub(crate) fn check(&self, spec: &JobSpec) -> Result<(), String> {
         let asks_over_http = spec.roles.iter().any(|role| role.ready_path.is_some());
+        let container = spec.container_options;
         let needs = [
             (Ability::ServeOrigins, "serve.origins", !spec.serve_options.origins.is_empty()),
             (Ability::HttpReadiness, r#"ready = "http""#, asks_over_http),
             (Ability::RasOnRequest, "nccl.ras = false", spec.is_ras_off),
+            (Ability::ContainerOptions, "container.io_uring", container.allows_io_uring),
+            (Ability::ContainerOptions, "container.cache_limit", container.cache_limit.is_some()),
         ];
         let mut needs = needs.into_iter().filter(|(_, _, is_used)| *is_used);
         let Some((_, key, _)) = needs.find(|(it, ..)| !self.abilities.contains(it)) else {

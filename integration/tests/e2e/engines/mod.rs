@@ -6,6 +6,7 @@
 mod agents;
 mod llama_cpp;
 mod stand_ins;
+mod start_phases;
 mod templates;
 
 use std::process::Command;

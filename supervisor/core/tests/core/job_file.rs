@@ -151,6 +151,12 @@ fn each_mistake_has_its_place_and_its_fix() {
         ("serve.origins = ['a:3']", "2:18: `serve.origins` must be a scheme", r#":3000"]"#),
         ("serve.origins = ['http://a/b']", "2:18: `serve.origins` must be a scheme", r#":3000"]"#),
         ("memory.floor = 2", "2:16: `memory.floor` must be a size", r#"floor = "2GiB""#),
+        ("restart.offline = 'yes'", "2:19: `restart.offline` must be true", "offline = true"),
+        (
+            "container = { image = 'a', cache_limit = 20 }",
+            "2:42: `container.cache_limit` must be a size",
+            r#""2GiB""#,
+        ),
         ("on = []", "2:6: `on` names fewer nodes", "or lower `nodes`."),
         ("[container]", "2:1: `container` has no `image`", r#""vllm/vllm-openai:v0.28.0""#),
         ("container.image = 'a/../b'", "2:19: `container.image` must be", r#":v0.28.0""#),

@@ -11,6 +11,7 @@ mod ras;
 mod roles;
 mod signals;
 mod slow_ranks;
+mod start_phases;
 mod store_outage;
 mod transport;
 mod wire_names;

@@ -40,10 +40,11 @@ use crate::submitter_watch::ForegroundCommands;
 use crate::warm_spares::{WarmSpare, WarmSpares};
 use crate::{Config, memory_floor, offline_watchdog, rank_service, run_shm_folders, tasks, uplink};
 
-const ABILITIES: [Ability; 6] = [
+const ABILITIES: [Ability; 7] = [
     Ability::HttpReadiness,
     Ability::Tasks,
     Ability::TypedLaunch,
+    Ability::ContainerOptions,
     Ability::ServeOrigins,
     Ability::NumberedProbes,
     Ability::RasOnRequest,

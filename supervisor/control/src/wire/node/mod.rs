@@ -51,6 +51,7 @@ pub(crate) fn software(report: &pb::Report) -> NodeSoftware {
     let abilities = report.abilities().filter_map(|ability| match ability {
         pb::Ability::HttpReadiness => Some(Ability::HttpReadiness),
         pb::Ability::TypedLaunch => Some(Ability::TypedLaunch),
+        pb::Ability::ContainerOptions => Some(Ability::ContainerOptions),
         pb::Ability::ServeOrigins => Some(Ability::ServeOrigins),
         pb::Ability::NumberedProbes => Some(Ability::NumberedProbes),
         pb::Ability::Tasks => Some(Ability::Tasks),
