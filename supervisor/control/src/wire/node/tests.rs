@@ -87,6 +87,17 @@ fn a_node_that_would_ignore_a_key_is_refused_by_name_until_it_is_upgraded() {
 }
 
 #[test]
+fn a_node_that_polls_ras_is_refused_a_job_that_turns_it_off() {
+    let mut cluster = cluster_with("command = ['train']\nnccl.ras = false", released("a"));
+    let reason = cluster.job_status(RunId(1)).unwrap().reason.unwrap();
+    assert!(reason.contains("would ignore `nccl.ras = false`"), "{reason}");
+
+    let abilities = vec![pb::Ability::RasOnRequest.into()];
+    attach(&mut cluster, pb::Report { abilities, ..upgraded("a") });
+    assert!(launch_of(slot::Part::Rank, &cluster).is_some());
+}
+
+#[test]
 fn probes_must_have_a_number_only_from_a_peer_that_has_been_upgraded() {
     let mut cluster = cluster_with(CONTAINER, upgraded("a"));
     attach(&mut cluster, released("b"));
