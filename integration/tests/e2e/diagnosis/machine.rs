@@ -79,11 +79,11 @@ fn ranks_get_the_gpus_that_nvml_lists() {
     let nvml = Nvml::new(&lab, json!({"gpus": [{}, {}]}));
     lab.write(
         "supervisor.toml",
-        "command = ['sh', '-c', 'echo has $CUDA_VISIBLE_DEVICES.']\ngpus_per_rank = 2",
+        "command = ['sh', '-c', 'echo has $CUDA_VISIBLE_DEVICES by $CUDA_DEVICE_ORDER.']\ngpus_per_rank = 2",
     );
     let mut command = lab.command(["up"]);
-    command.envs(nvml.env()).env_remove("CUDA_VISIBLE_DEVICES");
-    lab.spawn(command).await_text("has 0,1.");
+    command.envs(nvml.env()).env_remove("CUDA_VISIBLE_DEVICES").env_remove("CUDA_DEVICE_ORDER");
+    lab.spawn(command).await_text("has 0,1 by PCI_BUS_ID.");
 }
 
 #[test]
