@@ -71,14 +71,6 @@ fn peer(peer: pb::Heard) -> Peer {
 }
 
 fn process(process: pb::Process) -> Process {
-    let counters = process.counters.into_iter().map(|it| Counters {
-        communicator: it.communicator,
-        entered: it.entered,
-        finished: it.finished,
-        latest: it.latest,
-        age: Duration::from_millis(it.age_ms),
-        finished_age: Duration::from_millis(it.finished_age_ms),
-    });
     Process {
         pid: process.pid,
         age: Duration::from_millis(process.age_ms),
@@ -94,7 +86,7 @@ fn process(process: pb::Process) -> Process {
         step: process.step,
         step_age: Duration::from_millis(process.step_age_ms),
         first_progress_age: process.first_progress_age_ms.map(Duration::from_millis),
-        counters: counters.collect(),
+        counters: process.counters.into_iter().map(counters).collect(),
         sdk: process.sdk.map(sdk),
         abandoned: process.abandoned.map(|pb::Abandonment { reason, lost, frozen }| Abandonment {
             reason,
@@ -106,6 +98,7 @@ fn process(process: pb::Process) -> Process {
         start: start_signals(&process.start_marks, process.inactive_ms),
         waited: Duration::from_millis(process.waited_ms),
         gpu_idle: process.gpu_idle_ms.map(Duration::from_millis),
+        long_work_age: process.long_work_age_ms.map(Duration::from_millis),
         notes: process.notes,
         warnings: process.warnings,
         own_pids: process.own_pids,
@@ -123,6 +116,34 @@ fn start_signals(marks: &[pb::StartMark], inactive_ms: u64) -> StartSignals {
     let mark = |it: &pb::StartMark| Some((it.phase.parse().ok()?, Duration::from_millis(it.at_ms)));
     let marks = marks.iter().filter_map(mark).collect();
     StartSignals { marks, inactive_for: Duration::from_millis(inactive_ms) }
+}
+
+fn counters(counters: pb::Counters) -> Counters {
+    use pb::counters::{Kind, Source};
+    use ringkeeper_core::signal::{CounterKind, CounterSource};
+    Counters {
+        source: match counters.source() {
+            Source::Unknown => CounterSource::Unknown,
+            Source::Sdk => CounterSource::Sdk,
+            Source::Plugin => CounterSource::Plugin,
+            Source::Hook => CounterSource::Hook,
+        },
+        kind: match counters.kind() {
+            Kind::Collectives => CounterKind::Collectives,
+            Kind::Sends => CounterKind::Sends,
+            Kind::Receives => CounterKind::Receives,
+            Kind::OtherWaits => CounterKind::OtherWaits,
+        },
+        pid: counters.pid,
+        communicator: counters.communicator,
+        enqueued: counters.enqueued,
+        entered: counters.entered,
+        synchronizing: counters.synchronizing,
+        finished: counters.finished,
+        latest: counters.latest,
+        age: Duration::from_millis(counters.age_ms),
+        finished_age: Duration::from_millis(counters.finished_age_ms),
+    }
 }
 
 fn alarm(alarm: pb::Alarm) -> Alarm {
