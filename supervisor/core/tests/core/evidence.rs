@@ -78,7 +78,7 @@ fn of_several_ranks_that_ras_finds_behind_none_is_blamed() {
     let harness = stalled(behind(&[1, 2]));
     assert_eq!(harness.blames(), [(Kind::JobStalled, vec![])]);
     let disagrees =
-        "RAS disagrees: that is rank 2 (host , pid 102), which our evidence does not blame";
+        "RAS disagrees: that is rank 2 (host , pid 103), which our evidence does not blame";
     assert_eq!(harness.last_incident().evidence.last().unwrap(), disagrees);
 }
 

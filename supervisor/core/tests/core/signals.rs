@@ -6,6 +6,7 @@ use ringkeeper_core::SignalSource;
 use ringkeeper_core::signal::{Counters, Nccl};
 
 use crate::harness::Harness;
+use crate::ras::on_new_nodes;
 
 const UNCOUNTED: Nccl = Nccl { age: Duration::from_secs(60), has_counted: false };
 
@@ -26,7 +27,7 @@ fn a_job_has_the_signals_that_its_ranks_give() {
         ("", &[Processes, Counted, Gpu, Ras][..]),
         ("nccl.ras = false", &[Processes, Counted, Gpu]),
     ] {
-        let mut harness = Harness::new(1, job);
+        let mut harness = on_new_nodes(1, job);
         assert_eq!(harness.job().signals, [Processes]);
         let process = harness.rank(0);
         (process.nccl, process.gpus_in_use) = (Some(Nccl::default()), 1);

@@ -122,12 +122,12 @@ mod tests {
     fn a_rank_is_a_suspect_only_if_it_stays_behind_while_all_are_heard() {
         let behind = report([9, 8], 0, &[]);
         assert_eq!(named(&behind, &behind), [vec![1], vec![]]);
-        assert_eq!(named(&behind, &Report::default()), [[]; 2]);
-        assert_eq!(named(&behind, &report([8, 7], 0, &[])), [[]; 2]);
+        assert_eq!(named(&behind, &Report::default()), [[0; 0]; 2]);
+        assert_eq!(named(&behind, &report([8, 7], 0, &[])), [[0; 0]; 2]);
 
         let incomplete = report([9, 8], 0, &[rank(2, 0, json!({"unresponsive": true}))]);
         assert_eq!(named(&incomplete, &incomplete), [vec![], vec![2]]);
         let victim = report([9, 9], 6, &[]);
-        assert_eq!(named(&victim, &victim), [[]; 2]);
+        assert_eq!(named(&victim, &victim), [[0; 0]; 2]);
     }
 }
