@@ -1,29 +1,37 @@
-//! The NCCL plugin, for programs that do not use the SDK. Its `profiler` counts their collectives
-//! on the counter page, and its `tuner` chooses the algorithms.
+//! The NCCL plugin, for programs that do not use the SDK. Its `profiler` counts their collectives,
+//! sends and receives on the counter page, and its `tuner` chooses the algorithms.
 //!
-//! A collective is entered when its kernel starts on the GPU, and finished when the kernel has
-//! ended on every channel. Being enqueued counts for nothing, so a rank whose GPU never reaches the
-//! collective is the one that lags.
+//! An operation is enqueued when the host has launched it, and entered when its kernel starts on the
+//! GPU. It is finished when the kernel has ended on every channel and its network transfers have
+//! ended too. NCCL may report a kernel's start and end too early, but never a transfer's end.
 //!
-//! The plugin must never disturb its host program. It reports success whatever happens, and after a
-//! communicator's first collective it never allocates, waits or makes a system call. The handles
-//! that it gives NCCL are numbers and not pointers, so a late or repeated event cannot touch freed
-//! memory.
+//! The plugin must never disturb its host program. It reports success whatever happens, and once a
+//! communicator is made it never allocates, sleeps or makes a system call. The handles that it gives
+//! NCCL are numbers and not pointers, so a late or repeated event cannot touch freed memory.
 
 #![warn(missing_docs)]
 
+mod descriptor;
+mod event_log;
 mod handle;
+mod lanes;
 mod profiler;
+mod record;
 #[cfg(test)]
 mod tests;
 mod tracker;
 mod tuner;
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
+use std::io::{self, Write};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
+use descriptor::{Coll, Event, P2p};
 use handle::{Handle, Kind};
-use ringkeeper_page::{SELF_COUNTED, Signature, Writer};
+use lanes::Route;
+use ringkeeper_page::{SELF_COUNTED, Writer};
 use tracker::Tracker;
 
 /// One tracker for each slot of the page. Each is made when first needed, and then reused.
@@ -32,62 +40,101 @@ static TRACKERS: [OnceLock<Tracker>; 96] = [const { OnceLock::new() }; _];
 /// The counter page. It holds `None` without a supervisor.
 static PAGE: OnceLock<Option<Writer>> = OnceLock::new();
 
-/// A collective that NCCL has put on a stream.
-struct Enqueued {
-    communicator: Option<u64>,
-    signature: Signature,
-    /// How many channels the kernel uses, or 0 if NCCL does not say.
-    channels: u8,
-}
+/// This process's id, which would cost a system call to ask for at each event.
+static PID: AtomicU32 = AtomicU32::new(0);
 
 fn page() -> Option<&'static Writer> {
-    PAGE.get_or_init(|| Writer::open(std::env::var_os("RINGKEEPER_PAGE")?.as_ref()).ok()).as_ref()
+    let open = || {
+        let path = std::env::var_os("RINGKEEPER_PAGE")?;
+        let problem = |error: &io::Error| {
+            warn(&format!("cannot open {}, so no collective is counted: {error}", path.display()));
+        };
+        Writer::open(path.as_ref()).inspect_err(problem).ok()
+    };
+    PAGE.get_or_init(open).as_ref()
 }
 
-/// Starts to track a communicator. Before NCCL 2.27, its id comes only with its first collective.
+fn pid() -> u32 {
+    PID.load(Relaxed)
+}
+
+/// Writes a line to the rank's log. Unlike `eprintln!`, it cannot panic.
+fn warn(problem: &str) {
+    let _ = io::stderr().write_all(format!("ringkeeper: {problem}\n").as_bytes());
+}
+
+/// Starts to track a communicator. Before NCCL 2.27, its id comes only with its first operation.
 fn open(communicator: Option<u64>, name: Option<&CStr>) -> Option<Handle> {
     let page = page().filter(|_| name != Some(SELF_COUNTED))?;
+    PID.store(std::process::id(), Relaxed);
+    event_log::open();
     let (index, tracker) = (TRACKERS.iter().enumerate())
-        .map(|(index, tracker)| (index, tracker.get_or_init(Tracker::new)))
+        .map(|(index, tracker)| (index, tracker.get_or_init(|| Tracker::new(page))))
         .find(|(_, tracker)| tracker.claim())?;
     if let Some(communicator) = communicator {
-        tracker.count_on(page, communicator);
+        tracker.identify(communicator);
     }
     Some(Handle::new(Kind::Communicator, index))
 }
 
-/// Records the start of a group, whose collectives share one kernel launch.
-fn launch(context: Handle) -> Option<Handle> {
-    tracker_of(context)?.launched();
-    // Return a handle that is not null, or NCCL leaves the replays of a CUDA graph out of its own
-    // counts.
-    Some(context)
-}
-
-fn enqueue(context: Handle, collective: Enqueued) -> Option<Handle> {
-    let tracker = tracker_of(context)?;
-    if let Some(communicator) = collective.communicator {
-        tracker.count_on(page()?, communicator);
+/// Records the start of an event. NCCL reports the stop only of one that gets a handle.
+#[inline(always)]
+fn start(context: Handle, event: Event) -> Option<Handle> {
+    match event {
+        Event::KernelCh { parent, .. } => {
+            let number = parent.number_of(Kind::Operation)?;
+            tracker_of(parent)?.channel_started(number);
+            Some(parent.with(Kind::Channel, number))
+        }
+        Event::ProxyOp { parent, detail } => {
+            // Another process's transfer comes with a handle of that process.
+            let number = parent.number_of(Kind::Operation).filter(|_| detail.pid == pid())?;
+            let is_followed = tracker_of(parent)?.transfer_started(number, detail.is_send != 0);
+            is_followed.then(|| parent.with(Kind::Transfer, number))
+        }
+        Event::Coll { communicator, detail } => enqueue_collective(context, communicator, detail),
+        Event::P2p { communicator, rank, detail } => {
+            enqueue_message(context, communicator, rank, detail)
+        }
+        Event::Group => {
+            tracker_of(context)?.launched();
+            // With a null handle, NCCL would leave the replays of a CUDA graph out of its own counts.
+            Some(context)
+        }
     }
-    let number = tracker.enqueued(collective.signature, collective.channels);
-    Some(context.with(Kind::Collective, number))
 }
 
-/// Records that a collective's kernel has started on one more channel.
-#[inline]
-fn start_channel(collective: Handle) -> Option<Handle> {
-    let number = collective.number_of(Kind::Collective)?;
-    tracker_of(collective)?.channel_started(number);
-    Some(collective.with(Kind::Channel, number))
+#[inline(never)]
+fn enqueue_collective(context: Handle, communicator: Option<u64>, call: &Coll) -> Option<Handle> {
+    // The version that gives the communicator here gives no exact number of channels.
+    let channels = if communicator.is_some() { 0 } else { call.channels };
+    let tracker = identified(context, communicator)?;
+    let number = tracker.enqueue_collective(call.signature(), channels, call.reports_transfers());
+    Some(context.with(Kind::Operation, number))
 }
 
-#[inline]
-fn stop(event: Handle) {
-    if let Some(number) = event.number_of(Kind::Channel)
-        && let Some(tracker) = tracker_of(event)
-    {
-        tracker.channel_stopped(number);
+#[inline(never)]
+fn enqueue_message(
+    context: Handle,
+    communicator: Option<u64>,
+    rank: c_int,
+    call: &P2p,
+) -> Option<Handle> {
+    // A message to the rank itself waits for nobody, and NCCL reports no kernel for it.
+    let tracker = identified(context, communicator).filter(|_| call.peer != rank)?;
+    let is_send = call.function.bytes() == b"Send";
+    let route = Route { own: rank as u32, peer: call.peer as u32, is_send };
+    Some(context.with(Kind::Operation, tracker.enqueue_message(route)))
+}
+
+#[inline(always)]
+fn stop(event: Handle) -> Option<()> {
+    if let Some(number) = event.number_of(Kind::Channel) {
+        tracker_of(event)?.channel_stopped(number);
+    } else if let Some(number) = event.number_of(Kind::Transfer) {
+        tracker_of(event)?.transfer_stopped(number);
     }
+    Some(())
 }
 
 fn close(context: Handle) {
@@ -96,6 +143,13 @@ fn close(context: Handle) {
     }
 }
 
+fn identified(context: Handle, communicator: Option<u64>) -> Option<&'static Tracker> {
+    let tracker = tracker_of(context)?;
+    communicator.inspect(|id| tracker.identify(*id));
+    Some(tracker)
+}
+
+#[inline]
 fn tracker_of(handle: Handle) -> Option<&'static Tracker> {
     TRACKERS.get(handle.tracker()?)?.get()
 }

@@ -10,19 +10,16 @@
 #![allow(non_upper_case_globals, reason = "NCCL names the symbols")]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::io::{self, Write};
 use std::sync::Once;
 
-use ringkeeper_page::{DataType, Function, Signature};
-
-use crate::Enqueued;
+use crate::descriptor::{COLL, Event, GROUP, KERNEL_CH, P2P, PROXY_OP};
+use crate::event_log;
 use crate::handle::Handle;
 
 const SUCCESS: c_int = 0;
 
-pub const GROUP: u64 = 1;
-pub const COLL: u64 = 2;
-pub const KERNEL_CH: u64 = 64;
+/// With either of these on, NCCL copies within a node in transfers whose end it never reports.
+const COPY_ENGINE_SWITCHES: [&str; 2] = ["NCCL_P2P_USE_CUDA_MEMCPY", "NCCL_SHM_USE_CUDA_MEMCPY"];
 
 type Out<'a, T> = Option<&'a mut T>;
 type InitV1 = extern "C" fn(Out<Handle>, Out<c_int>) -> c_int;
@@ -51,90 +48,21 @@ pub static ncclProfiler_v1: Profiler<InitV1> = profiler(decline, ignore);
 #[unsafe(no_mangle)]
 pub static ncclProfiler_v2: Profiler<InitV1> = profiler(decline, ignore);
 #[unsafe(no_mangle)]
-pub static ncclProfiler_v3: Profiler<InitV1> = profiler(init_v3, start::<u8, CollV3>);
+pub static ncclProfiler_v3: Profiler<InitV1> = profiler(init_v3, start::<3>);
 #[unsafe(no_mangle)]
-pub static ncclProfiler_v4: Profiler<InitV4> = profiler(init_v4, start::<u8, CollV4>);
+pub static ncclProfiler_v4: Profiler<InitV4> = profiler(init_v4, start::<4>);
 #[unsafe(no_mangle)]
-pub static ncclProfiler_v5: Profiler<InitV5> = profiler(init_v5, start::<u64, CollV4>);
+pub static ncclProfiler_v5: Profiler<InitV5> = profiler(init_v5, start::<5>);
 #[unsafe(no_mangle)]
-pub static ncclProfiler_v6: Profiler<InitV5> = profiler(init_v5, start::<u64, CollV4>);
-
-/// NCCL's description of an event. `detail` is a union in C, and is read only for a collective.
-#[repr(C)]
-pub struct Descriptor<Type, Coll> {
-    pub kind: Type,
-    pub parent: Handle,
-    pub rank: c_int,
-    pub detail: Coll,
-}
-
-/// The fields of a collective's event, from version 4 on.
-#[repr(C)]
-pub struct CollV4 {
-    pub sequence: u64,
-    pub function: *const c_char,
-    pub buffers: [usize; 2],
-    pub count: usize,
-    pub root: c_int,
-    pub data_type: *const c_char,
-    pub channels: u8,
-}
-
-#[repr(C)]
-struct CollV3 {
-    name: *const c_char,
-    communicator: u64,
-    /// The fields that version 4 kept. In version 3, `channels` is only an upper bound.
-    rest: CollV4,
-}
-
-trait Coll {
-    /// # Safety
-    /// The event's strings must be valid or null.
-    unsafe fn read(&self) -> Enqueued;
-}
-
-impl Coll for CollV3 {
-    unsafe fn read(&self) -> Enqueued {
-        // SAFETY: by the contract.
-        let rest = unsafe { self.rest.read() };
-        Enqueued { communicator: Some(self.communicator), channels: 0, ..rest }
-    }
-}
-
-impl Coll for CollV4 {
-    #[inline(never)]
-    unsafe fn read(&self) -> Enqueued {
-        // SAFETY: by the contract.
-        let names = [self.function, self.data_type].map(|name| unsafe { text(name) });
-        let [function, data_type] = names.map(|name| name.unwrap_or_default().to_bytes());
-        let (function, root) = match function {
-            b"AllReduce" => (Function::AllReduce, 0),
-            b"AllGather" => (Function::AllGather, 0),
-            b"ReduceScatter" => (Function::ReduceScatter, 0),
-            b"Broadcast" => (Function::Broadcast, self.root),
-            b"Reduce" => (Function::Reduce, self.root),
-            _ => (Function::Other, 0),
-        };
-        let data_type = match data_type {
-            b"ncclInt8" | b"ncclUint8" => DataType::U8,
-            b"ncclFloat16" => DataType::F16,
-            b"ncclBfloat16" => DataType::BF16,
-            b"ncclFloat32" => DataType::F32,
-            _ => DataType::Other,
-        };
-        let signature = Signature::new(function, data_type, self.count as u64);
-        let signature = signature.with_root(root as u32);
-        Enqueued { communicator: None, signature, channels: self.channels }
-    }
-}
+pub static ncclProfiler_v6: Profiler<InitV5> = profiler(init_v5, start::<5>);
 
 extern "C" fn decline(context: Out<Handle>, mask: Out<c_int>) -> c_int {
     static WARNED: Once = Once::new();
     WARNED.call_once(|| {
-        let advice = "ringkeeper: this NCCL does not report its kernels, so its collectives \
-                      are not counted; that takes NCCL 2.26 or newer\n";
-        let _ = io::stderr().write_all(advice.as_bytes());
+        crate::warn(
+            "this NCCL does not report its kernels, so its collectives are not counted; \
+             that takes NCCL 2.26 or newer",
+        );
     });
     set(mask, 0);
     set(context, Handle::default())
@@ -155,7 +83,8 @@ unsafe extern "C" fn init_v4(
     id: u64,
 ) -> c_int {
     // SAFETY: NCCL passes the communicator's name, or null.
-    init(context, mask, Some(id), unsafe { text(name) })
+    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    init(context, mask, Some(id), name)
 }
 
 unsafe extern "C" fn init_v5(
@@ -172,29 +101,46 @@ fn init(context: Out<Handle>, mask: Out<c_int>, id: Option<u64>, name: Option<&C
     let tracker = crate::open(id, name);
     // All communicators share the event mask, so one that is not tracked must leave it alone.
     if tracker.is_some() {
-        set(mask, (GROUP | COLL | KERNEL_CH) as c_int);
+        let is_on = |name| std::env::var_os(name).is_some_and(|value| value != "0");
+        let transfers = if COPY_ENGINE_SWITCHES.into_iter().any(is_on) { 0 } else { PROXY_OP };
+        set(mask, (GROUP | COLL | P2P | KERNEL_CH | transfers) as c_int);
     }
     set(context, tracker.unwrap_or_default())
 }
 
-unsafe extern "C" fn start<Type: Copy + Into<u64>, Detail: Coll>(
+unsafe extern "C" fn start<const VERSION: u8>(
     context: Handle,
     handle: Out<Handle>,
     descriptor: *const c_void,
 ) -> c_int {
-    // SAFETY: NCCL passes a whole, zero-filled descriptor of the version that it chose.
-    let descriptor = unsafe { descriptor.cast::<Descriptor<Type, Detail>>().as_ref() };
-    let event = descriptor.and_then(|descriptor| match descriptor.kind.into() {
-        KERNEL_CH => crate::start_channel(descriptor.parent),
-        // SAFETY: a collective's strings are NCCL's own constants.
-        COLL => crate::enqueue(context, unsafe { descriptor.detail.read() }),
-        GROUP => crate::launch(context),
-        _ => None,
-    });
-    set(handle, event.unwrap_or_default())
+    // SAFETY: NCCL passes a whole descriptor of the version that it chose.
+    unsafe {
+        if event_log::is_open() {
+            return start_and_log::<VERSION>(context, handle, descriptor);
+        }
+        let event = Event::read::<VERSION>(descriptor);
+        set(handle, event.and_then(|event| crate::start(context, event)).unwrap_or_default())
+    }
+}
+
+/// This is kept out of [`start`], which runs dozens of times for each collective.
+#[cold]
+#[inline(never)]
+unsafe fn start_and_log<const VERSION: u8>(
+    context: Handle,
+    handle: Out<Handle>,
+    descriptor: *const c_void,
+) -> c_int {
+    // SAFETY: the same contract.
+    let event = unsafe { Event::read::<VERSION>(descriptor) };
+    let started = |event| event_log::started(context, event, crate::start(context, event));
+    set(handle, event.map(started).unwrap_or_default())
 }
 
 extern "C" fn stop(event: Handle) -> c_int {
+    if event_log::is_open() {
+        event_log::stopped(event);
+    }
     crate::stop(event);
     SUCCESS
 }
@@ -213,9 +159,4 @@ fn set<T>(place: Out<T>, value: T) -> c_int {
         *place = value;
     }
     SUCCESS
-}
-
-unsafe fn text<'a>(pointer: *const c_char) -> Option<&'a CStr> {
-    // SAFETY: the caller passes a C string or null.
-    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })
 }

@@ -1,60 +1,55 @@
-//! Tracks one communicator's collectives from being enqueued to having finished, and counts them on
+//! Tracks one communicator's operations from being enqueued to having finished, and counts them on
 //! the page.
 //!
-//! The program's thread enqueues, and NCCL's proxy thread reports the kernels. Each word here has
-//! one writer at a time. The lock is only ever tried on that path, and the next event makes up for
-//! one that was skipped.
+//! The program's thread enqueues, and NCCL's own threads report kernels and transfers. They take the
+//! lock only when an operation is first entered or may have finished, and for a peer's first message.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 
-use ringkeeper_page::{CounterSlot, Signature, Writer};
+use ringkeeper_page::{CounterKind, CounterSlot, CounterSource, Signature, SlotLabel, Writer};
 
-/// How many collectives may be unfinished. Past that, the communicator is no longer counted.
+use crate::lanes::{COLLECTIVES, Lanes, MAX_LANES, Route};
+use crate::record::{Operation, Record};
+
+/// How many operations may be unfinished. Past that, the communicator is no longer counted.
 pub const MAX_UNFINISHED: u64 = 4096;
 
-/// A ring buffer of one communicator's unfinished collectives.
+/// A ring buffer of one communicator's unfinished operations.
 pub struct Tracker {
+    page: &'static Writer,
     claimed: AtomicBool,
     identified: AtomicBool,
     launches: AtomicU64,
-    /// The newest collective's number. They start at 1, and go on across communicators.
+    /// The newest operation's number. They start at 1, and go on across communicators.
     newest: AtomicU64,
     records: Box<[Record; MAX_UNFINISHED as usize]>,
-    progress: Mutex<Option<Progress>>,
+    lanes: Lanes,
+    progress: Mutex<Progress>,
 }
 
+/// What the page has been told.
 #[derive(Default)]
-struct Record {
-    number: AtomicU64,
-    launch: AtomicU64,
-    signature: [AtomicU64; 2],
-    channels: AtomicU8,
-    started: AtomicU8,
-    stopped: AtomicU8,
-}
-
-/// The numbers of the last collectives that the page was told of.
 struct Progress {
-    counters: CounterSlot,
+    /// The communicator's id, while it is being counted.
+    communicator: Option<u64>,
+    slots: [Option<CounterSlot>; MAX_LANES],
+    /// The numbers of the last operations counted.
     entered: u64,
     finished: u64,
+    /// The newest launch of which an operation has finished, and of which one did over the network.
+    finished_launch: u64,
+    transferred_launch: u64,
 }
 
 impl Tracker {
-    pub fn new() -> Self {
+    pub fn new(page: &'static Writer) -> Self {
         // Build the records on the heap, since the host program's stack may be small.
         let records: Box<[_]> = (0..MAX_UNFINISHED).map(|_| Record::default()).collect();
         let Ok(records) = records.try_into() else { unreachable!("there are that many") };
-        Self {
-            claimed: AtomicBool::new(false),
-            identified: AtomicBool::new(false),
-            launches: AtomicU64::new(0),
-            newest: AtomicU64::new(0),
-            records,
-            progress: Mutex::new(None),
-        }
+        let (claimed, identified, launches, newest, lanes, progress) = Default::default();
+        Self { page, claimed, identified, launches, newest, records, lanes, progress }
     }
 
     /// Reserves this tracker for a new communicator. False if it is in use.
@@ -63,17 +58,26 @@ impl Tracker {
     }
 
     /// Takes a slot of the page, the first time that it is called after a claim.
-    pub fn count_on(&self, page: &Writer, communicator: u64) {
+    pub fn identify(&self, communicator: u64) {
         if !self.identified.load(Relaxed) {
             self.identified.store(true, Relaxed);
-            let before = self.newest.load(Relaxed);
-            let progress = |counters| Progress { counters, entered: before, finished: before };
-            *self.lock() = page.claim_slot(communicator).map(progress);
+            let (communicator, before) = (Some(communicator), self.newest.load(Relaxed));
+            *self.lock() =
+                Progress { communicator, entered: before, finished: before, ..Progress::default() };
+            self.lanes.reset(self.claim_slot(COLLECTIVES, 0, CounterKind::Collectives));
         }
     }
 
+    fn claim_slot(&self, lane: usize, salt: u64, kind: CounterKind) -> Option<usize> {
+        let mut progress = self.lock();
+        let (communicator, source) = (progress.communicator? ^ salt, CounterSource::Plugin);
+        let label = SlotLabel { pid: crate::pid(), communicator, source, kind };
+        Some(progress.slots[lane].insert(self.page.claim_labelled(label)?).index())
+    }
+
     pub fn release(&self) {
-        *self.lock() = None;
+        self.lanes.reset(None);
+        *self.lock() = Progress::default();
         self.identified.store(false, Relaxed);
         self.claimed.store(false, Release);
     }
@@ -82,103 +86,148 @@ impl Tracker {
         self.launches.store(self.launches.load(Relaxed) + 1, Relaxed);
     }
 
-    pub fn enqueued(&self, signature: Signature, channels: u8) -> u64 {
+    pub fn enqueue_collective(
+        &self,
+        call: Signature,
+        channels: u8,
+        reports_transfers: bool,
+    ) -> u64 {
+        let (launch, signature) = (self.launches.load(Relaxed), call.to_words());
+        self.enqueue(Operation {
+            lane: COLLECTIVES,
+            launch,
+            signature,
+            channels,
+            reports_transfers,
+        })
+    }
+
+    pub fn enqueue_message(&self, route: Route) -> u64 {
+        let lane = self.lanes.find(route, |lane, salt, kind| self.claim_slot(lane, salt, kind));
+        let launch = self.launches.load(Relaxed);
+        let (signature, channels) = Default::default();
+        self.enqueue(Operation { lane, launch, signature, channels, reports_transfers: true })
+    }
+
+    #[inline]
+    fn enqueue(&self, operation: Operation) -> u64 {
         let number = self.newest.load(Relaxed) + 1;
         self.newest.store(number, Relaxed);
-        let record = &self.records[(number % MAX_UNFINISHED) as usize];
-        record.launch.store(self.launches.load(Relaxed), Relaxed);
-        for (word, value) in record.signature.iter().zip(signature.to_words()) {
-            word.store(value, Relaxed);
-        }
-        record.channels.store(channels, Relaxed);
-        record.started.store(0, Relaxed);
-        record.stopped.store(0, Relaxed);
-        record.number.store(number, Release);
+        self.records[(number % MAX_UNFINISHED) as usize].fill(number, &operation);
+        self.page.enqueue(self.lanes.slot(operation.lane));
         number
     }
 
-    /// Counts a collective as entered, and every earlier one too. Collectives that share a kernel
-    /// start in any order, and all ranks must count them in the order in which they were enqueued.
     #[inline]
     pub fn channel_started(&self, number: u64) {
-        if self.record(number).is_none_or(|record| increment(&record.started) == 1) {
-            self.advance(move |progress| self.enter_up_to(number, progress));
+        if self.record(number).is_none_or(Record::start_channel) {
+            self.advance(number, Self::enter);
         }
     }
 
     #[inline]
     pub fn channel_stopped(&self, number: u64) {
-        let Some(record) = self.record(number) else {
-            return self.advance(move |progress| (number <= progress.finished).then_some(()));
-        };
-        increment(&record.stopped);
-        if record.has_finished() {
-            self.advance(move |progress| {
-                self.enter_up_to(number, progress)?;
-                self.finish(record.launch.load(Relaxed), progress)
-            });
+        if self.record(number).is_none_or(Record::stop_channel) {
+            self.advance(number, Self::finish);
         }
     }
 
-    fn enter_up_to(&self, number: u64, progress: &mut Progress) -> Option<()> {
+    /// Returns whether the end of the transfer is of interest.
+    #[inline]
+    pub fn transfer_started(&self, number: u64, is_send: bool) -> bool {
+        self.record(number).is_some_and(|record| record.start_transfer(is_send))
+    }
+
+    #[inline]
+    pub fn transfer_stopped(&self, number: u64) {
+        if self.record(number).is_none_or(Record::stop_transfer) {
+            self.advance(number, Self::finish);
+        }
+    }
+
+    /// Counts an operation as entered, and every earlier one too. Operations that share a kernel
+    /// start in any order, and all ranks must count them in the order in which they were enqueued.
+    fn enter(&self, number: u64, progress: &mut Progress) -> Option<()> {
         while progress.entered < number {
             progress.entered += 1;
-            progress.counters.enter(self.record(progress.entered)?.signature());
+            let next = self.record(progress.entered)?;
+            match (next.lane(), &mut progress.slots[next.lane()]) {
+                (COLLECTIVES, Some(slot)) => slot.enter(next.signature()),
+                (_, Some(slot)) => slot.enter_message(),
+                (_, None) => {}
+            }
         }
         Some(())
     }
 
-    /// Counts entered collectives as finished, in order. A kernel that reports no channels has
-    /// finished once a later `launch` has.
-    fn finish(&self, launch: u64, progress: &mut Progress) -> Option<()> {
+    /// Counts operations as finished, in order, if this one now has. Its kernel and its transfers
+    /// may end on two threads at once, and the second to take the lock sees both.
+    fn finish(&self, number: u64, progress: &mut Progress) -> Option<()> {
+        if number <= progress.finished {
+            return Some(());
+        }
+        let record = self.record(number)?;
+        if !record.has_finished() {
+            return Some(());
+        }
+        progress.finished_launch = progress.finished_launch.max(record.launch());
+        if record.has_transfers() {
+            progress.transferred_launch = progress.transferred_launch.max(record.launch());
+        }
         while progress.finished < progress.entered {
             let next = self.record(progress.finished + 1)?;
-            if !next.has_finished() && next.launch.load(Relaxed) >= launch {
+            if !next.has_finished() && !progress.has_passed(next) {
                 break;
             }
             progress.finished += 1;
-            progress.counters.finish(next.signature());
+            match (next.lane(), &mut progress.slots[next.lane()]) {
+                (COLLECTIVES, Some(slot)) => slot.finish(next.signature()),
+                (_, Some(slot)) => slot.finish_message(),
+                (_, None) => {}
+            }
         }
         Some(())
     }
 
-    /// Runs `step` unless another thread holds the lock. If `step` finds a record overwritten,
-    /// counting ends for good, since no counters are better than wrong ones.
+    /// Runs `step` under the lock. If it finds a record overwritten, counting ends for good, since
+    /// no counters are better than wrong ones.
     #[inline(never)]
-    fn advance(&self, step: impl FnOnce(&mut Progress) -> Option<()>) {
-        if let Ok(mut progress) = self.progress.try_lock()
-            && progress.as_mut().is_some_and(|progress| step(progress).is_none())
-        {
-            *progress = None;
+    fn advance(&self, number: u64, step: impl FnOnce(&Self, u64, &mut Progress) -> Option<()>) {
+        let mut progress = self.lock();
+        if progress.communicator.is_some() && step(self, number, &mut progress).is_none() {
+            progress.communicator = None;
+            // The slots stay taken, because the program's thread goes on counting what it enqueues.
+            progress.slots.iter_mut().flatten().for_each(CounterSlot::withdraw);
         }
     }
 
-    /// The record of a collective, or `None` once a newer one has overwritten it.
+    /// The record of an operation, or `None` once a newer one has overwritten it.
     fn record(&self, number: u64) -> Option<&Record> {
-        let record = &self.records[(number % MAX_UNFINISHED) as usize];
-        (record.number.load(Acquire) == number).then_some(record)
+        Some(&self.records[(number % MAX_UNFINISHED) as usize]).filter(|it| it.is_for(number))
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Progress>> {
-        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Record {
-    fn signature(&self) -> Signature {
-        Signature::from_words(self.signature.each_ref().map(|word| word.load(Relaxed)))
-    }
-
-    /// Whether every channel has stopped. If NCCL gave no count of channels, those that have
-    /// started stand for all.
-    fn has_finished(&self) -> bool {
-        let expected = self.channels.load(Relaxed).max(self.started.load(Relaxed));
-        self.stopped.load(Relaxed) >= expected.max(1)
+    /// Spins, since the lock is held for nanoseconds and sleeping would be a system call.
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, Progress> {
+        loop {
+            match self.progress.try_lock() {
+                Ok(progress) => return progress,
+                Err(TryLockError::Poisoned(poisoned)) => return poisoned.into_inner(),
+                Err(TryLockError::WouldBlock) => std::hint::spin_loop(),
+            }
+        }
     }
 }
 
-fn increment(count: &AtomicU8) -> u8 {
-    let raised = count.load(Relaxed).saturating_add(1);
-    count.store(raised, Relaxed);
-    raised
+impl Progress {
+    /// Whether an operation whose end NCCL has not reported must be over, because a later launch is.
+    /// A later kernel's end may be reported early, so only a later transfer ends an open one.
+    fn has_passed(&self, record: &Record) -> bool {
+        let launch = if record.has_open_transfers() {
+            self.transferred_launch
+        } else {
+            self.finished_launch
+        };
+        record.launch() < launch
+    }
 }
