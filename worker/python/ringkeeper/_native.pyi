@@ -4,7 +4,7 @@ from typing import Protocol, TypeAlias, TypeVar, final
 _T_co = TypeVar("_T_co", covariant=True)
 _Buffer: TypeAlias = tuple[str, str, list[int], int, int]
 
-__all__ = ["Busy", "CheckpointError", "Checkpointer", "Epoch", "run", "step"]
+__all__ = ["Busy", "CheckpointError", "Checkpointer", "Epoch", "KillTimer", "run", "step"]
 
 class CheckpointError(RuntimeError): ...
 
@@ -30,6 +30,11 @@ class Epoch:
     @property
     def size(self) -> int: ...
     def is_over(self, seconds: float) -> bool: ...
+
+@final
+class KillTimer:
+    def __new__(cls, seconds: int, last_words: str) -> KillTimer: ...
+    def cancel(self) -> None: ...
 
 class _Attempt(Protocol[_T_co]):
     def open_store(self) -> int: ...

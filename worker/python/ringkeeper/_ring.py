@@ -5,13 +5,14 @@ import gc
 import importlib
 import os
 import re
-import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from . import _native, _progress
+from ._abort import Connections, NcclAborts, deadline, release_frames
 from ._progress import RingBroken, check_ring
 
 _T = TypeVar("_T")
@@ -19,12 +20,19 @@ _T = TypeVar("_T")
 _COLLECTIVE_ERROR = re.compile(r"gloo|NCCL|by peer")
 #: How long ranks wait for a fresh process to join. The supervisor's own timeouts come first.
 _FORM_TIMEOUT = timedelta(minutes=30)
+_TORCH_DEFAULTS = {
+    # After an NCCL error torch would wait a minute for a dump, and the group with it.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    # A blocking communicator cannot be aborted while it forms.
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
+}
 
 
 class Ring:
     """This rank's place in one formation of the job. The default process group is its own."""
 
-    def __init__(self, epoch: _native.Epoch, connections: "_Connections") -> None:
+    def __init__(self, epoch: _native.Epoch, connections: Connections) -> None:
         self.rank, self.size = epoch.rank, epoch.size
         #: Rises with each recovery, and may skip numbers.
         self.epoch = epoch.number
@@ -45,6 +53,8 @@ def run(work: Callable[[Ring], _T], backend: str | None = None) -> _T:
     """
     # Otherwise torch ends the process when NCCL fails.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    for name, value in _TORCH_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     _distributed()
     return _native.run(lambda epoch: _Attempt(epoch, work, backend))
 
@@ -64,7 +74,8 @@ class _Attempt(Generic[_T]):
         self._store: Any = None
         self._results: list[_T] = []
         self._failure: BaseException | None = None
-        self._connections = _Connections()
+        self._connections = Connections()
+        self._nccl_aborts = NcclAborts(_distributed())
         self._is_closed = False
         self._lock = threading.Lock()
         _progress.epoch = epoch
@@ -91,13 +102,19 @@ class _Attempt(Generic[_T]):
                 self._results.append(self._work(Ring(self._epoch, self._connections)))
 
     def close(self) -> None:
+        is_broken = not self._results or self._epoch.is_over(0)
+        if is_broken:
+            self._abort()
         with self._lock:
             self._is_closed = True
         _progress.epoch = None
-        if not self._results:
-            self._abort()
+        if self._nccl_aborts.have_started:
+            # The aborts wait for CUDA graphs, which only a cycle of garbage may still hold.
+            gc.collect()
+            self._nccl_aborts.join()
         if _distributed().is_initialized():
-            _distributed().destroy_process_group()
+            with deadline("destroying the groups") if is_broken else contextlib.nullcontext():
+                _distributed().destroy_process_group()
         self._store = None
         if self._epoch.is_over(0):
             # Drop the error, whose traceback holds the old model. The next attempt needs that
@@ -121,68 +138,39 @@ class _Attempt(Generic[_T]):
         """Keeps an error for later if a peer's fault may have caused it, and raises any other."""
         try:
             yield
-        except (Exception, RingBroken) as error:
+        except BaseException as error:
             is_collective_error = isinstance(error, _distributed().DistError) or (
                 isinstance(error, RuntimeError) and _COLLECTIVE_ERROR.search(str(error))
             )
-            if not is_collective_error and not self._epoch.is_over(0):
-                raise
+            is_deferred = isinstance(error, (Exception, RingBroken)) and (
+                is_collective_error or self._epoch.is_over(0)
+            )
             self._failure = error
             # Peers that wait for this rank must fail too.
             self._abort()
+            if self._nccl_aborts.have_started:
+                release_frames(error)
+            if not is_deferred:
+                raise
 
     def _watch(self) -> None:
         while not self._is_closed:
-            if self._epoch.is_over(0.5):
-                with self._lock:
-                    if not self._is_closed:
-                        self._abort()
-                # Keep aborting, since the program may still be opening connections.
-                threading.Event().wait(0.1)
+            if not self._epoch.is_over(0.5):
+                continue
+            self._abort_while(lambda: not self._connections.is_collecting)
+            if self._connections.is_collecting:
+                # A group that is still forming has no handle by which to abort it.
+                with deadline("making a process group in an ended ring"):
+                    self._abort_while(lambda: self._connections.is_collecting)
+
+    def _abort_while(self, condition: Callable[[], bool]) -> None:
+        """Keeps aborting, since the program may still be opening connections."""
+        while not self._is_closed and condition():
+            self._abort()
+            time.sleep(0.1)
 
     def _abort(self) -> None:
-        self._connections.shut_down()
-        world = _distributed().distributed_c10d._world
-        for group, backends in list(world.pg_backend_config.items()):
-            if "nccl" in backends:
-                group.abort()
-
-
-class _Connections:
-    """The sockets of gloo and of the store, which can be aborted only by shutting them down."""
-
-    def __init__(self) -> None:
-        self._known: set[tuple[int, str]] = set()
-        self._before: set[tuple[int, str]] | None = None
-
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        before = self._before = _sockets()
-        try:
-            yield
-        finally:
-            self._known, self._before = self._known | (_sockets() - before), None
-
-    def shut_down(self) -> None:
-        before, present = self._before, _sockets()
-        for descriptor, name in (
-            present & self._known if before is None else present - (before - self._known)
-        ):
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
-                # The descriptor's number may have been reused for another socket meanwhile.
-                if (
-                    os.readlink(f"/proc/self/fd/{copy.fileno()}") == name
-                    and copy.family != socket.AF_UNIX
-                ):
-                    copy.getpeername()  # Fails for a listener, which is left alone.
-                    copy.shutdown(socket.SHUT_RDWR)
-
-
-def _sockets() -> set[tuple[int, str]]:
-    found = set()
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            name = os.readlink(f"/proc/self/fd/{descriptor}")
-            if name.startswith("socket:"):
-                found.add((int(descriptor), name))
-    return found
+        with self._lock:
+            if not self._is_closed:
+                self._connections.shut_down()
+                self._nccl_aborts.start(self._failure)

@@ -4,6 +4,7 @@
 #![warn(missing_docs)]
 
 mod checkpoints;
+mod deadline;
 mod progress;
 mod ring;
 
@@ -25,6 +26,8 @@ mod _native {
     use super::CheckpointError;
     #[pymodule_export]
     use super::checkpoints::Checkpointer;
+    #[pymodule_export]
+    use super::deadline::KillTimer;
     #[pymodule_export]
     use super::progress::{Busy, step};
     #[pymodule_export]

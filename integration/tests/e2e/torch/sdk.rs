@@ -33,6 +33,22 @@ fn states_come_back_as_they_were_saved() {
 }
 
 #[test]
+fn nccl_groups_are_aborted_together_and_an_abort_that_hangs_ends_the_rank() {
+    let lab = Lab::new();
+    install(&lab);
+    let mut python = Command::new("python3");
+    python.arg("-Bu").arg(script("aborting.py")).env("PYTHONPATH", lab.path("site"));
+    let ran = finish(python.env("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "7"));
+
+    // The numbers are torch's variables in the order of their names. The user's own value stays.
+    assert_eq!(ran.stdout, "aborted\naborted\na peer is gone 0 0 1 7\n", "{}", ran.stderr);
+    assert_eq!(ran.code, None, "{}", ran.stderr);
+    for words in ["DistBackendError: a peer is gone", "has hung for 10 s; killing this rank"] {
+        assert!(ran.stderr.contains(words), "{}", ran.stderr);
+    }
+}
+
+#[test]
 fn the_example_keeps_its_survivor_and_ends_with_the_undisturbed_weights() {
     let lab = Lab::new();
     install(&lab);
