@@ -3,6 +3,7 @@
 mod command_line;
 mod faults;
 mod homes;
+mod hook;
 mod machines;
 mod parity;
 mod sdk;

@@ -14,7 +14,11 @@ _BUSY = 4
 _SLOT_WORDS = 32
 #: The first word of each slot that is taken under a lock: the last 31.
 _SLOTS = range(97 * _SLOT_WORDS, 128 * _SLOT_WORDS, _SLOT_WORDS)
-_OWNER, _SEQUENCE, _COMMUNICATOR, _LATEST, _ENTERED, _FINISHED = 0, 1, 2, 3, 8, 20
+_OWNER, _SEQUENCE, _COMMUNICATOR, _LATEST, _LABEL, _ENTERED, _FINISHED = 0, 1, 2, 3, 6, 8, 20
+#: Labels a slot as the hook's, whose counts follow the host and may be ahead of the GPU.
+_SOURCE_HOOK = 3
+#: What a slot counts: a group's collectives, or other waits under an id that no peer shares.
+COLLECTIVES, OTHER_WAITS = 0, 3
 
 
 class Page:
@@ -27,9 +31,9 @@ class Page:
         self._slots: dict[int, int] = {}
         self._is_busy = False
 
-    def count(self, communicator: int, entered: int, finished: int) -> bool:
+    def count(self, kind: int, communicator: int, entered: int, finished: int) -> bool:
         """Publishes a communicator's counts. Returns False if no slot is free."""
-        slot = self._slots.get(communicator) or self._take(communicator)
+        slot = self._slots.get(communicator) or self._take(kind, communicator)
         if slot:
             self._words[slot + _ENTERED] = entered
             self._words[slot + _FINISHED] = finished
@@ -52,7 +56,7 @@ class Page:
         for communicator in list(self._slots):
             self.forget(communicator)
 
-    def _take(self, communicator: int) -> int | None:
+    def _take(self, kind: int, communicator: int) -> int | None:
         words = self._words
         with self._lock():
             # A shell script may run several programs in turn, and each leaves its last counts.
@@ -67,6 +71,7 @@ class Page:
         for word in range(_LATEST, _SLOT_WORDS):
             words[free + word] = 0
         words[free + _COMMUNICATOR] = communicator
+        words[free + _LABEL] = _SOURCE_HOOK | kind << 8
         words[free + _SEQUENCE] |= 1
         self._slots[communicator] = free
         return free

@@ -7,27 +7,16 @@ import atexit
 import os
 import sys
 import time
-import traceback
 from typing import Callable
 
+from . import threads
 from .flight_recorder import Group, Recorder
-from .page import Page
+from .page import COLLECTIVES, OTHER_WAITS, Page
 
 _POLL_EVERY = 0.1
 _CONFIRM_AFTER = 0.02
 #: How often notes are written. A rank that is stopped or holds the GIL cannot be asked for them.
 _NOTE_EVERY = 2.0
-_MAX_FRAMES_SHOWN = 12
-#: Code that may take long without using the processor: it waits for a compiler, or for storage.
-_LONG_WORK = (
-    "/torch/_dynamo/convert_frame.py",
-    "/torch/_inductor/async_compile.py",
-    "/torch/_inductor/compile_fx.py",
-    "/torch/utils/cpp_extension.py",
-    "/torch/serialization.py",
-    "/torch/distributed/checkpoint/",
-    "/safetensors/",
-)
 
 
 class Watcher:
@@ -43,6 +32,9 @@ class Watcher:
         #: that this rank is not blamed for it.
         self._other_wait = int.from_bytes(os.urandom(8), "big")
         self._counted: set[int] = set()
+        #: The threads that seemed to wait for a gloo message at the last poll.
+        self._blocked_threads: set[int] = set()
+        self._reported_unseen: set[str] = set()
         self._recorder: Recorder | None = None
         self._noted_at = 0.0
         self._lock = _thread.allocate_lock()
@@ -79,12 +71,22 @@ class Watcher:
                 self._recorder = Recorder(torch)
             if self._recorder:
                 poll(self._recorder)
+                self._report_unseen(self._recorder, torch.__version__)
         except Exception as error:
             self._has_stopped = True
             self._page.clear()
             sys.stderr.write(
                 f"ringkeeper: the Python hook does not know torch {torch.__version__}, and steps "
                 f"aside ({error!r}). Exits and freezes are still seen, but a stuck rank is not.\n"
+            )
+
+    def _report_unseen(self, recorder: Recorder, version: str) -> None:
+        for backend in sorted(recorder.unseen_backends - self._reported_unseen):
+            self._reported_unseen.add(backend)
+            sys.stderr.write(
+                f"ringkeeper: the Python hook cannot see the collectives of a {backend} group in "
+                f"torch {version}, so it cannot name a rank that is stuck there. It reads gloo and "
+                "NCCL outside CUDA graphs, and needs TORCH_FR_BUFFER_SIZE to be above 0.\n"
             )
 
     def _poll(self, recorder: Recorder) -> None:
@@ -99,46 +101,48 @@ class Watcher:
         )
         if needs_entries:
             recorder.read_entries(now)
-        self._publish(groups)
-        self._page.set_busy(still_for > 0 and self._is_at_long_work())
+        awaits_message = self._awaits_message(groups, is_still=still_for > 0)
+        self._publish(groups, awaits_message)
+        self._page.set_busy(still_for > 0 and threads.is_at_long_work(self._main_thread))
         if needs_entries or now - self._noted_at >= _NOTE_EVERY:
             self._noted_at = now
-            self._note([*self._describe_stack(), *_describe_collectives(groups)])
+            lines = [*threads.describe_stack(self._main_thread), *_describe_collectives(groups)]
+            self._note([*lines, "waits for a message"] if awaits_message else lines)
 
     def _poll_at_exit(self, recorder: Recorder) -> None:
         recorder.read_totals(0.0)
         recorder.read_entries(time.monotonic())
-        self._publish(recorder.groups)
+        self._publish(recorder.groups, awaits_message=False)
         self._page.set_busy(False)
         self._note(_describe_collectives(recorder.groups))
 
-    def _publish(self, groups: list[Group]) -> None:
+    def _awaits_message(self, groups: list[Group], is_still: bool) -> bool:
+        """Whether the rank is held up by a send or a receive.
+
+        NCCL waits on the GPU, so an open message is a wait. gloo's stays open until the script waits
+        for it, even once it has arrived, so it counts only while a thread is blocked there.
+        """
+        may_await_gloo = any(it.backend == "gloo" and it.may_have_open_message for it in groups)
+        blocked = threads.awaiting_gloo_message() if is_still and may_await_gloo else set()
+        blocked_before, self._blocked_threads = self._blocked_threads, blocked
+        awaits_nccl = any(it.backend != "gloo" and it.has_open_message for it in groups)
+        return awaits_nccl or bool(blocked & blocked_before)
+
+    def _publish(self, groups: list[Group], awaits_message: bool) -> None:
+        uncounted = (it for it in groups if it.communicator not in self._counted)
+        waits_otherwise = awaits_message or any(it.is_waiting for it in uncounted)
+        # Messages that torch does not record show as progress here. The last may still be open.
+        finished = sum(max(0, it.operations - 1) for it in groups if not it.records_messages)
         # Count this one first, so that it has a slot however many groups there are.
-        self._page.count(self._other_wait, int(self._waits_otherwise(groups)), 0)
+        self._page.count(OTHER_WAITS, self._other_wait, finished + waits_otherwise, finished)
         counted = {
             it.communicator
             for it in groups
-            if self._page.count(it.communicator, it.entered, max(0, it.entered - it.is_waiting))
+            if self._page.count(COLLECTIVES, it.communicator, it.entered, it.finished)
         }
         for communicator in self._counted - counted:
             self._page.forget(communicator)
         self._counted = counted
-
-    def _waits_otherwise(self, groups: list[Group]) -> bool:
-        uncounted = (it for it in groups if it.communicator not in self._counted)
-        return any(it.awaits_message for it in groups) or any(it.is_waiting for it in uncounted)
-
-    def _is_at_long_work(self) -> bool:
-        frames = traceback.walk_stack(sys._current_frames().get(self._main_thread))
-        return any(part in it.f_code.co_filename for it, _ in frames for part in _LONG_WORK)
-
-    def _describe_stack(self) -> list[str]:
-        frame = sys._current_frames().get(self._main_thread)
-        lines = [f"Python stack at {time.strftime('%H:%M:%SZ', time.gmtime())}, innermost last:"]
-        for it in traceback.extract_stack(frame, _MAX_FRAMES_SHOWN) if frame else ():
-            file = it.filename.rpartition("/site-packages/")[2]
-            lines.append(f"  {file}:{it.lineno} in {it.name}: {it.line}")
-        return lines
 
     def _note(self, lines: list[str]) -> None:
         if not self._notes:
