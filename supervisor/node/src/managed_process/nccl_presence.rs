@@ -37,7 +37,7 @@ impl NcclPresence {
             let next = self.checked_at.map(|at| at + at.clamp(MIN_INTERVAL, MAX_INTERVAL));
             if self.check.is_idle() && next.is_none_or(|next| self.watched >= next) {
                 self.checked_at = Some(self.watched);
-                self.check.start(move || ports::is_listened_on(ras_port.into()));
+                self.check.start(move || ports::listener_on(ras_port.into()).is_some());
             }
         }
     }
