@@ -1,7 +1,8 @@
-"""Reports the progress of an unmodified torch script to the supervisor.
+"""Reports the progress of an unmodified torch script to the supervisor, and parks warm spares.
 
-Nothing is patched or wrapped. Until the script imports torch, the hook only notes imports; from
-then on a thread reads what torch records anyway. It needs Python 3.8, and no other package.
+In a server, `server.py` takes over. In a script nothing is patched or wrapped. Until the script
+imports torch, the hook only notes imports; from then on a thread reads what torch records anyway.
+It needs Python 3.8, and no other package.
 """
 
 from __future__ import annotations
@@ -10,11 +11,17 @@ import os
 import sys
 
 PARKED = "RINGKEEPER_PARKED"
+#: Set for a Python server that restarts warm. It holds the launch's command, as a JSON list.
+SERVER = "RINGKEEPER_PYTHON_SERVER"
 #: The modules that a warm spare preloads if its rank imported them. An optimizer imports dynamo.
 SLOW_MODULES = ("numpy", "torch", "torch._dynamo")
 
 
 def start() -> None:
+    if SERVER in os.environ:
+        from . import server
+
+        return server.start()
     if PARKED in os.environ:
         from .warm_spare import park
 

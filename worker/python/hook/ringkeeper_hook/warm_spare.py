@@ -16,6 +16,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from .launch import assign, receive_environment, report_start
+
 _IMPORT_LIST_VERSION = 1
 #: The memory that must be free for each rank of the node. A spare with torch takes about 0.4 GiB.
 _MIN_FREE_BYTES = 1 << 30
@@ -55,22 +57,16 @@ def park() -> None:
     original, imports = dict(os.environ), _Preloader()
     while not select.select([0], [], [], 0 if imports.import_next() else 1)[0]:
         pass
-    with open(0, "rb", closefd=False) as orders:
-        order = orders.readline()
-    if not order:
-        os._exit(0)
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    os.dup2(nothing, 0)
-    os.close(nothing)
+    order = receive_environment()
 
     describe = json.loads(original["RINGKEEPER_PARKED"])
-    launch = json.loads(subprocess.check_output(describe, env=json.loads(order), timeout=60))
+    launch = json.loads(subprocess.check_output(describe, env=order, timeout=60))
     command, wanted = launch["command"], launch["environment"]
     cold_reason = imports.cold_reason or _find_difference(original, wanted)
     if cold_reason:
-        sys.stderr.write(f"ringkeeper: this restart is cold, since {cold_reason}\n")
+        report_start(is_warm=False, warning=f"this restart is cold, since {cold_reason}")
         os.execvpe(command[0], command, wanted)
-    _assign({key: wanted.get(key) for key in {*original, *wanted} if key.startswith(_PER_LAUNCH)})
+    assign({key: wanted.get(key) for key in {*original, *wanted} if key.startswith(_PER_LAUNCH)})
     if os.environ["RANK"] != "0" and "torch" in sys.modules:
         _await_store()
 
@@ -112,22 +108,14 @@ class _Preloader:
         self._tried.add(module)
         # Restore the variables afterwards, so the script finds what it would after a cold start.
         undo = {key: os.environ.get(key) for key in changes}
-        _assign(changes)
+        assign(changes)
         try:
             __import__(module)
             self.cold_reason = _find_hidden_module(step["folders"]) or _find_cuda()
         except Exception as error:
             self.cold_reason = f"importing {module} ahead failed: {error!r}"
-        _assign(undo)
+        assign(undo)
         return True
-
-
-def _assign(variables: Mapping[str, str | None]) -> None:
-    for key, value in variables.items():
-        if value is None:
-            os.environ.pop(key, None)
-        else:
-            os.environ[key] = value
 
 
 def _find_hidden_module(folders: list[str]) -> str | None:
