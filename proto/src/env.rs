@@ -26,6 +26,8 @@ pub const NOTES: &str = "RINGKEEPER_NOTES";
 /// ring, and then reads one line of standard input: a JSON object of its whole environment. If the
 /// input ends instead, it exits.
 pub const PARKED: &str = "RINGKEEPER_PARKED";
+/// For the hook in a Python server that restarts warm: the launch's command, as a JSON list.
+pub const PYTHON_SERVER: &str = "RINGKEEPER_PYTHON_SERVER";
 /// For a gateway: its job's `[serve]` table and timeouts, as JSON.
 pub const SERVE: &str = "RINGKEEPER_SERVE";
 /// The job's `timeouts.collective`, in milliseconds.

@@ -23,6 +23,8 @@ pub enum Ability {
     RasOnRequest,
     /// It asks a rank over HTTP whether it is ready.
     HttpReadiness,
+    /// It parks Python servers and containers.
+    ParkedEngines,
 }
 
 /// What a node's daemon says of itself when it attaches. The default is a node of release 0.1.0,
@@ -40,12 +42,15 @@ impl NodeSoftware {
     pub(crate) fn check(&self, spec: &JobSpec) -> Result<(), String> {
         let asks_over_http = spec.roles.iter().any(|role| role.ready_path.is_some());
         let container = spec.container_options;
+        let parks_an_engine =
+            spec.parks_a_server() || spec.restarts_warm && spec.container.is_some();
         let needs = [
             (Ability::ServeOrigins, "serve.origins", !spec.serve_options.origins.is_empty()),
             (Ability::HttpReadiness, r#"ready = "http""#, asks_over_http),
             (Ability::RasOnRequest, "nccl.ras = false", spec.is_ras_off),
             (Ability::ContainerOptions, "container.io_uring", container.allows_io_uring),
             (Ability::ContainerOptions, "container.cache_limit", container.cache_limit.is_some()),
+            (Ability::ParkedEngines, "restart.warm", parks_an_engine),
         ];
         let mut needs = needs.into_iter().filter(|(_, _, is_used)| *is_used);
         let Some((_, key, _)) = needs.find(|(it, ..)| !self.abilities.contains(it)) else {

@@ -37,6 +37,8 @@ pub(crate) struct Attempt {
     pub exited_with_error: bool,
     pub finished_a_collective: bool,
     pub gave_token: bool,
+    /// Whether the fault struck during a warm start, which a cold one may well survive.
+    pub was_starting_warm: bool,
     pub step: u64,
     pub lifetime: Duration,
 }
@@ -74,7 +76,9 @@ impl RestartBudget {
     /// Charges one restart and returns the wait before it, unless the budget is spent.
     fn charge(&mut self, attempt: Attempt, budget: u32) -> Option<Duration> {
         // Steps that only repeat earlier ones are no progress: a job may always die at step 50.
+        // A spare is parked only after progress, so failed warm starts cannot refill it for ever.
         if attempt.gave_token
+            || attempt.was_starting_warm
             || attempt.step > self.best_step
             || attempt.lifetime >= self.last_lifetime + RESTART_PROGRESS_MARGIN
         {

@@ -144,7 +144,9 @@ pub struct Process {
     pub nccl: Option<Nccl>,
     /// How many of the GPUs that NVML reports on the rank uses.
     pub gpus_in_use: u32,
-    /// The warnings of the checks that ran before the launch.
+    /// Whether the process is a warm spare that was woken.
+    pub started_warm: bool,
+    /// The warnings of the checks that ran before the launch, and those about warm spares.
     pub warnings: Vec<String>,
 }
 

@@ -26,6 +26,7 @@ mod rank_service;
 mod readiness;
 mod run_shm_folders;
 mod shm_leftovers;
+mod start_report;
 mod submitter_watch;
 pub mod tasks;
 mod uplink;

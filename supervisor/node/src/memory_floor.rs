@@ -12,18 +12,26 @@ use ringkeeper_proto::node::alarm::Cause;
 
 use crate::launch_rules::Order;
 use crate::managed_process::ManagedProcess;
+use crate::warm_spares::WarmSpares;
 
 /// The `oom_score_adj` of ranks, so that the kernel kills a rank before the daemons that watch it.
 pub(crate) const RANK_OOM_SCORE: i64 = 500;
 
-pub(crate) fn enforce_floors(managed: &mut [ManagedProcess]) {
+/// Ends the warm spares first, and then the ranks if that has not freed enough.
+pub(crate) fn enforce_floors(managed: &mut [ManagedProcess], spares: &mut WarmSpares) {
     let is_guarded =
         |managed: &ManagedProcess| managed.requirements.memory_floor > 0 && managed.is_alive();
     if !managed.iter().any(is_guarded) {
         return;
     }
     lock_own_memory();
-    let Some(available) = Host::from_env().meminfo("MemAvailable") else { return };
+    let Some(available) = available() else { return };
+    let floors = managed.iter().filter(|it| is_guarded(it)).map(|it| it.requirements.memory_floor);
+    let Some(highest) = floors.max().filter(|floor| available < *floor) else { return };
+    // Below half of the floor there is no time to wait for the spares' memory.
+    if spares.free_memory(managed) && available >= highest / 2 {
+        return;
+    }
     for managed in
         managed.iter_mut().filter(|it| is_guarded(it) && available < it.requirements.memory_floor)
     {
@@ -34,6 +42,11 @@ pub(crate) fn enforce_floors(managed: &mut [ManagedProcess]) {
         managed.alarm.get_or_insert(Alarm { cause: Cause::Memory.into(), reason });
         managed.order(Order::Dismiss);
     }
+}
+
+/// The machine's available memory, in bytes.
+pub(crate) fn available() -> Option<u64> {
+    Host::from_env().meminfo("MemAvailable")
 }
 
 pub(crate) fn raise_oom_score(pid: u32) {

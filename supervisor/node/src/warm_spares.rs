@@ -3,40 +3,116 @@
 //! The keeper of a spare has no socket and is never adopted. It exits when its connection closes,
 //! and the next daemon starts another.
 
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
 use ringkeeper_proto::env;
 use ringkeeper_proto::node::{Launch, Slot};
 use tokio::process::Child;
 
 use crate::file_thread::FileThread;
 use crate::keeper::protocol::{Connection, LaunchSpec};
+use crate::keeper::rank_files::IMPORT_LOG;
 use crate::launch_id::LaunchId;
 use crate::launcher::start_keeper;
+use crate::managed_process::ManagedProcess;
+use crate::start_report::StartReport;
+
+/// The memory above the job's floor that must be available for a spare to be started.
+pub(crate) const SPARE_BYTES: u64 = 1 << 30;
+/// How long spares may take to give their memory back, before ranks are ended as well.
+const FREE_MEMORY_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How one rank has started, and what has become of its spare.
+#[derive(Default)]
+pub(crate) struct WarmState {
+    /// Whether the rank's job restarts warm.
+    pub is_wanted: bool,
+    pub spare: Spare,
+    start: StartReport,
+}
 
 #[derive(Default)]
-pub(crate) struct WarmSpares(Vec<WarmSpare>);
+pub(crate) enum Spare {
+    /// The rank has yet to make progress.
+    #[default]
+    None,
+    /// The spare is started as soon as there is memory for it.
+    LacksMemory,
+    Started,
+    /// The rank has no spare and gets none, for this reason.
+    Lost(String),
+}
+
+impl WarmState {
+    pub fn sample(&mut self, notes: Option<&Path>) {
+        if let Some(start) = notes.filter(|_| self.is_wanted).and_then(StartReport::read) {
+            self.start = start;
+        }
+    }
+
+    pub fn started_warm(&self) -> bool {
+        self.start.is_warm
+    }
+
+    pub fn warnings(&self, Slot { rank, .. }: Slot) -> impl Iterator<Item = String> {
+        let no_spare = match &self.spare {
+            Spare::None | Spare::Started => None,
+            Spare::LacksMemory => Some("one needs 1 GiB of available memory above `memory.floor`"),
+            Spare::Lost(reason) => Some(reason.as_str()),
+        };
+        let no_spare = no_spare.map(|it| format!("no replacement is parked, since {it}"));
+        let warnings = self.start.warning.clone().into_iter().chain(no_spare);
+        warnings.map(move |warning| format!("rank {rank}: {warning}"))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct WarmSpares {
+    spares: Vec<WarmSpare>,
+    /// When spares were last dismissed for their memory.
+    freed: Option<Instant>,
+}
 
 /// A process that has loaded what it can, and is parked until its rank needs replacing.
 pub(crate) struct WarmSpare {
     /// The slot of the rank that it is to replace.
     slot: Slot,
-    command: Vec<String>,
     /// `None` once the spare has been dismissed.
     connection: Option<Connection>,
     keeper: Child,
 }
 
 impl WarmSpare {
-    pub async fn start(files: FileThread, slot: Slot, launch: Launch) -> Result<Self, String> {
-        let mut spec = files.run(move |it| it.launch_spec(LaunchId::new(slot), &launch)).await?;
-        spec.is_parked = true;
-        spec.env.insert(env::PARKED.into(), "1".into());
-        let (connection, keeper) = start_keeper(&files, &spec).await?;
-        Ok(Self { slot, command: spec.command, connection: Some(connection), keeper })
+    /// Starts a spare for the rank in `slot`, whose notes are at `notes`.
+    pub async fn start(
+        files: FileThread,
+        slot: Slot,
+        launch: Launch,
+        notes: Option<PathBuf>,
+    ) -> Result<Self, String> {
+        let prepared = files.run(move |launcher| {
+            let mut spec = launcher.launch_spec(LaunchId::new(slot), &launch)?;
+            if launch.is_python_server {
+                // A command that does not load the hook would start a second whole engine.
+                let log = notes.map(|it| it.with_file_name(IMPORT_LOG)).filter(|it| it.exists());
+                spec.import_log = Some(log.ok_or(
+                    "its Python has not loaded the hook, which needs Python 3.8 and PYTHONPATH",
+                )?);
+                launcher.add_python_hook(&mut spec)?;
+            }
+            spec.is_parked = true;
+            spec.set_variable(env::PARKED, "1");
+            Ok::<_, String>(spec)
+        });
+        let (connection, keeper) = start_keeper(&files, &prepared.await?).await?;
+        Ok(Self { slot, connection: Some(connection), keeper })
     }
 
-    /// Makes the spare the rank of `spec`. Returns `None` if it has died or runs another command.
+    /// Hands `spec` to the spare's keeper, which starts it cold if the spare cannot take it up.
+    /// Returns `None` if that keeper has died.
     pub async fn wake(self, spec: &LaunchSpec) -> Option<Connection> {
-        let mut connection = self.connection.filter(|_| self.command == spec.command)?;
+        let mut connection = self.connection?;
         connection.send(spec).await.ok().map(|()| connection)
     }
 
@@ -48,23 +124,40 @@ impl WarmSpare {
 impl WarmSpares {
     /// Adds a spare, and dismisses any earlier one for the same rank.
     pub fn add(&mut self, spare: WarmSpare) {
-        self.0.iter_mut().filter(|it| it.replaces(spare.slot)).for_each(|it| it.connection = None);
-        self.0.push(spare);
+        self.spares
+            .iter_mut()
+            .filter(|it| it.replaces(spare.slot))
+            .for_each(|it| it.connection = None);
+        self.spares.push(spare);
     }
 
     /// Takes out the spare that can fill `slot`.
     pub fn take(&mut self, slot: Slot) -> Option<WarmSpare> {
-        self.0.extract_if(.., |it| it.replaces(slot) && it.connection.is_some()).next()
+        self.spares.extract_if(.., |it| it.replaces(slot) && it.connection.is_some()).next()
     }
 
     /// Dismisses the spares of all other runs.
     pub fn keep_only(&mut self, is_live: impl Fn(u64) -> bool) {
-        self.0.iter_mut().filter(|it| !is_live(it.slot.run)).for_each(|it| it.connection = None);
+        self.spares
+            .iter_mut()
+            .filter(|it| !is_live(it.slot.run))
+            .for_each(|it| it.connection = None);
+    }
+
+    /// Dismisses all spares, and returns whether their memory may still be on its way back.
+    pub fn free_memory(&mut self, ranks: &mut [ManagedProcess]) -> bool {
+        for spare in self.spares.iter_mut().filter(|it| it.connection.is_some()) {
+            (spare.connection, self.freed) = (None, Some(Instant::now()));
+            if let Some(rank) = ranks.iter_mut().find(|it| it.id.slot == spare.slot) {
+                rank.warm.spare = Spare::Lost("it was ended to keep `memory.floor`".into());
+            }
+        }
+        self.freed.is_some_and(|at| at.elapsed() < FREE_MEMORY_TIMEOUT)
     }
 
     /// The runs of the spares whose keepers have not exited yet.
     pub fn runs(&mut self) -> Vec<u64> {
-        self.0.retain_mut(|spare| matches!(spare.keeper.try_wait(), Ok(None)));
-        self.0.iter().map(|spare| spare.slot.run).collect()
+        self.spares.retain_mut(|spare| matches!(spare.keeper.try_wait(), Ok(None)));
+        self.spares.iter().map(|spare| spare.slot.run).collect()
     }
 }

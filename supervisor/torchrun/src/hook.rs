@@ -1,14 +1,14 @@
 //! `supervisor hook`: execs a rank's program, with the Python hook on its path.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::env;
 use std::io::{self, BufRead};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use ringkeeper_client::Failure;
+use ringkeeper_core::spec::loads_python_hook;
 use ringkeeper_host::Home;
 use ringkeeper_host::process::text_variables;
 use ringkeeper_proto::env::{PAGE, PARKED};
@@ -67,7 +67,7 @@ pub fn run(home: &Home, args: Args) -> Result<(), Failure> {
         return Ok(());
     }
     let mut stdin = Stdio::inherit();
-    if launch.environment.contains_key(PARKED) && can_park(&launch.command) {
+    if launch.environment.contains_key(PARKED) && loads_python_hook(&launch.command) {
         let own = [
             ringkeeper_host::program::path().display().to_string(),
             "hook".into(),
@@ -101,16 +101,6 @@ fn begin_session() {
     }
 }
 
-/// Whether the command can wait as a parked copy, which needs the hook to run before anything else.
-/// Options such as `-I` keep the hook out.
-pub fn can_park(command: &[String]) -> bool {
-    let name = Path::new(&command[0]).file_name().and_then(|name| name.to_str());
-    let version = name.and_then(|name| name.strip_prefix("python"));
-    let first = command[1..].iter().find(|word| *word != "-u");
-    version.is_some_and(|it| it.chars().all(|c| c.is_ascii_digit() || c == '.'))
-        && first.is_some_and(|word| word == "-m" || !word.starts_with('-'))
-}
-
 impl Launch {
     fn new(
         home: &Home,
@@ -127,8 +117,8 @@ impl Launch {
         if let Some(id) = &args.command_id {
             launch.apply(CommandSpec::find(home, id)?)?;
         }
-        let hook = unpack(home).map_err(|error| format!("cannot write it to the home: {error}"));
-        match hook.and_then(as_search_path_entry) {
+        let hook = ringkeeper_hook::unpack(&home.root().join("run"));
+        match hook.map_err(|error| format!("cannot write it to the home: {error}")) {
             Ok(hook) => {
                 let rest = launch.environment.remove("PYTHONPATH").filter(|it| !it.is_empty());
                 let path: Vec<_> = [hook].into_iter().chain(rest).collect();
@@ -186,41 +176,4 @@ fn keep_own_gpu(variables: &mut BTreeMap<String, String>, local_rank: u32) -> Re
     variables.entry(LISTS[0].into()).and_modify(|list| list.clone_from(&gpu));
     variables.extend([(LISTS[1].into(), gpu), ("LOCAL_RANK".into(), "0".into())]);
     Ok(())
-}
-
-/// Writes the hook's files into the home. The folder is named for its contents, so ranks of two
-/// releases can run side by side.
-fn unpack(home: &Home) -> io::Result<PathBuf> {
-    let mut hasher = DefaultHasher::new();
-    ringkeeper_hook::FILES.hash(&mut hasher);
-    let folder = home.root().join(format!("run/python-hook-{:016x}", hasher.finish()));
-    if !folder.is_dir() {
-        let draft = tempfile::tempdir_in(home.root().join("run"))?;
-        fs::create_dir(draft.path().join("ringkeeper_hook"))?;
-        for (name, text) in ringkeeper_hook::FILES {
-            fs::write(draft.path().join(name), text)?;
-        }
-        // This fails if another rank was quicker, and then the draft is removed.
-        let _ = fs::rename(&draft, &folder);
-    }
-    Ok(folder)
-}
-
-fn as_search_path_entry(folder: PathBuf) -> Result<String, String> {
-    let text = folder.to_str().filter(|text| !text.contains(':'));
-    text.map(Into::into).ok_or(format!("{} cannot go on PYTHONPATH", folder.display()))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_a_python_that_will_load_the_hook_is_started_ahead() {
-        let can_park =
-            |line: &str| super::can_park(&line.split(' ').map(Into::into).collect::<Vec<_>>());
-        assert!(can_park("python3 train.py -I"));
-        assert!(can_park("/venv/bin/python3.12 -u -m train"));
-        assert!(!can_park("python3 -u -I train.py"));
-        assert!(!can_park("python-wrapper.sh train.py"));
-        assert!(!can_park("bash train.sh"));
-    }
 }

@@ -3,13 +3,13 @@
 use ringkeeper_client::Failure;
 use ringkeeper_client::job::JobBuilder;
 use ringkeeper_core::DEFAULT_RESTART_BUDGET;
+use ringkeeper_core::spec::loads_python_hook;
 use ringkeeper_host::Home;
 use ringkeeper_machine::Settings;
 use ringkeeper_machine::run_homes::merged;
 
 use crate::command_file::LocalCommand;
 use crate::flags::NodeRange;
-use crate::hook;
 use crate::plan::Plan;
 
 /// Submits the job in `home`, and returns the run's number. `nodes` are ordered by node rank.
@@ -69,7 +69,7 @@ fn build(plan: &Plan, name: &str, command_id: &str, nodes: &[String]) -> JobBuil
         .set_literals("on", nodes)
         .set("ranks_per_node", *ranks_per_node)
         .set_literal("checkpoint.store", &store)
-        .set("restart.warm", !args.extra.no_warm_restart && hook::can_park(&plan.command))
+        .set("restart.warm", !args.extra.no_warm_restart && loads_python_hook(&plan.command))
         .set_literal("env.ROLE_NAME", &args.role)
         .set("env.ROLE_RANK", "{rank}")
         .set("env.ROLE_WORLD_SIZE", "{world_size}")

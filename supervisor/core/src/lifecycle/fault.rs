@@ -65,7 +65,9 @@ impl Reconciler<'_> {
             (false, blame) => in_place && blame.is_none_or(|kind| *kind == Kind::LinkDown),
         };
         self.replan(survives, backoff);
-        self.note_action(IncidentOutcome::Restarted, self.describe_plan());
+        let fallback =
+            if attempt.was_starting_warm { ", cold since the warm start failed" } else { "" };
+        self.note_action(IncidentOutcome::Restarted, self.describe_plan() + fallback);
     }
 
     /// The ranks that are blamed for this fault or for one that is being awaited, each with its kind.
@@ -133,6 +135,7 @@ impl Reconciler<'_> {
             exited_with_error: exits().next().is_some() && exits().all(is_code),
             finished_a_collective: counters.any(|it| it.finished > 0),
             gave_token: self.tracker.gateway.gave_token == self.job.epoch,
+            was_starting_warm: view.is_starting_warm(),
             step: self.working_ranks().filter_map(|seen| seen.process.step).max().unwrap_or(0),
             lifetime: ran.saturating_sub(fault_age),
         }

@@ -12,7 +12,7 @@ use super::template::uses_variable;
 use super::toml_reader::{Source, Table, Value};
 use super::{
     Intent, JobSpec, NCCL_NET, RDMA_ONLY, Template, Timeouts, Topology, container, file_name,
-    patience, performance, role, serve,
+    parking, patience, performance, role, serve,
 };
 use crate::{DEFAULT_RESTART_BUDGET, NodeName};
 
@@ -96,7 +96,9 @@ impl JobFile {
             ("serve.listen", root.table("serve")?.get("listen")),
         ];
         let spans = places.into_iter().filter_map(|(key, value)| Some((key, value?.span())));
-        Ok(Self { spec: spec(&root, context)?, text: text.into(), spans: spans.collect() })
+        let spec = spec(&root, context)?;
+        root.table("restart")?.read("warm", |warm| parking::check(&spec, warm))?;
+        Ok(Self { spec, text: text.into(), spans: spans.collect() })
     }
 
     /// The file's text.
@@ -194,7 +196,7 @@ fn spec(root: &Table, context: &FileContext) -> Result<JobSpec, SpecError> {
             .unwrap_or(0),
         is_plugin_off: nccl.read("plugin", Value::switch)? == Some(false),
         is_ras_off: nccl.read("ras", Value::switch)? == Some(false),
-        restarts_warm: restart.read("warm", |it| warm_restart(it, root))? == Some(true),
+        restarts_warm: restart.read("warm", Value::switch)? == Some(true),
         restart_limit: restarts("limit")?,
         start_budget: restarts("start_budget")?,
         restarts_offline: restart.read("offline", Value::switch)? == Some(true),
@@ -269,14 +271,6 @@ fn pins(value: &Value, min_nodes: u32) -> Result<Vec<NodeName>, SpecError> {
         return Err(value.error(problem, "Name more, or lower `nodes`."));
     }
     Ok(names)
-}
-
-fn warm_restart(value: &Value, root: &Table) -> Result<bool, SpecError> {
-    let is_warm = value.switch()?;
-    if is_warm && root.get("container").is_some() {
-        return Err(value.error("does not work in a container", "Remove one of the two."));
-    }
-    Ok(is_warm)
 }
 
 pub(super) fn env(table: &Table) -> Result<BTreeMap<String, Template>, SpecError> {

@@ -3,6 +3,7 @@
 mod container;
 mod error;
 mod file;
+mod parking;
 mod patience;
 mod performance;
 mod role;
@@ -16,6 +17,7 @@ use std::time::Duration;
 pub use container::{Container, ContainerOptions, Mount};
 pub use error::SpecError;
 pub use file::{FileContext, JobFile, MAX_FILE_BYTES, decode};
+pub use parking::{Parking, loads_python_hook};
 pub use patience::Patience;
 pub use performance::*;
 pub(crate) use role::RankPosition;

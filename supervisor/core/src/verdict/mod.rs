@@ -30,7 +30,7 @@ pub(crate) use start::not_started;
 use crate::job::Assignment;
 use crate::nodes::Nodes;
 use crate::signal::{Process, Sdk, Stall};
-use crate::{Culprit, Job, Kind, NodeName, Part, Rank, Slot};
+use crate::{Culprit, Job, Kind, NodeName, Part, Phase, Rank, Slot};
 
 /// A fault that has been detected, with its culprits and evidence.
 #[derive(Clone, Debug)]
@@ -175,6 +175,14 @@ impl<'a> JobView<'a> {
             None => process.age >= SETTLE_TIME,
         };
         process.pid.is_some() && is_up || process.has_succeeded()
+    }
+
+    /// Whether an engine has been woken in this epoch, and has yet to answer.
+    pub fn is_starting_warm(&self) -> bool {
+        matches!(self.job.phase, Phase::Launching | Phase::AwaitingEngine)
+            && self.job.spec.serve.is_some()
+            && !self.job.uses_sdk
+            && self.known().any(|seen| seen.process.started_warm)
     }
 
     pub fn waiting_for(&self) -> Option<String> {

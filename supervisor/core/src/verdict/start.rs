@@ -12,6 +12,8 @@ use crate::{Culprit, Kind, Part, Phase, Short, StartPhase};
 const OVERDUE_FACTOR: u32 = 3;
 /// Each start in a row that fails doubles the waits of the next, but only this often.
 const MAX_DOUBLINGS: usize = 5;
+/// How long a warm start may do nothing. It is given up sooner than a cold one, which is its cure.
+const MAX_WARM_INACTIVITY: Duration = Duration::from_secs(20);
 
 /// Blames a program that cannot be run, or a setup command that fails.
 pub(super) fn refused(view: &JobView) -> Option<Verdict> {
@@ -41,6 +43,7 @@ pub(crate) fn not_started(what: &str, culprit: Culprit, exit: &Exit) -> Verdict 
 }
 
 /// Blames an engine whose start is far past its usual time, and none of whose ranks does anything.
+/// A warm start need not be late for that.
 pub(super) fn hung(view: &JobView) -> Option<Verdict> {
     let job = view.job;
     let is_starting = matches!(job.phase, Phase::Launching | Phase::AwaitingEngine);
@@ -58,9 +61,21 @@ pub(super) fn hung(view: &JobView) -> Option<Verdict> {
     let inactive: Vec<_> = view.fresh().filter_map(inactivity).collect();
     let inactive_for = inactive.iter().min()?.min(&view.watched);
     let head = view.known().next()?;
+    let (timeout, overdue, limit) = match view.is_starting_warm() {
+        true => (
+            job.spec.timeouts.collective.min(MAX_WARM_INACTIVITY),
+            Duration::ZERO,
+            "the limit for a warm start",
+        ),
+        false => (
+            job.spec.timeouts.collective * scale,
+            usual * OVERDUE_FACTOR * scale,
+            "`timeouts.collective`",
+        ),
+    };
     let is_hung = inactive.len() == job.plan.assignments.len()
-        && *inactive_for >= job.spec.timeouts.collective * scale
-        && head.process.age >= usual * OVERDUE_FACTOR * scale;
+        && *inactive_for >= timeout
+        && head.process.age >= overdue;
     if !is_hung {
         return None;
     }
@@ -71,7 +86,7 @@ pub(super) fn hung(view: &JobView) -> Option<Verdict> {
     let detail = format!("hangs{place}, {age} into a start that last took {}", Short(usual));
     verdict.blame(view.culprit(head), detail);
     verdict.evidence.push(format!(
-        "for {} (`timeouts.collective`) no rank has printed, or used a processor, a disk or a GPU",
+        "for {} ({limit}) no rank has printed, or used a processor, a disk or a GPU",
         Short(*inactive_for)
     ));
     Some(verdict)

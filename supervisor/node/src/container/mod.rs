@@ -3,6 +3,7 @@
 
 mod caches;
 mod docker;
+mod parked;
 mod pull;
 mod seccomp;
 mod shm_cleanup;
@@ -23,12 +24,13 @@ use ringkeeper_host::process::{self, Identity, Sample, Stat};
 use rustix::process::Signal;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 pub use self::caches::prune_cache;
 use self::docker::{Docker, describe_error};
 pub(crate) use self::docker::{MARKER_SUFFIX, remove_by_marker};
+use self::parked::ImageVariables;
 pub(crate) use self::spec::{ContainerSpec, LaunchContext, PROGRAM, text};
 use crate::keeper::protocol::Ending;
 use crate::keeper::workload::WorkloadEvent;
@@ -47,23 +49,37 @@ pub(crate) struct Container {
     desired: watch::Sender<DesiredState>,
     /// The channel closes once the container has been removed.
     events: mpsc::UnboundedReceiver<WorkloadEvent>,
+    /// Takes the launch that wakes a parked container.
+    waker: Option<oneshot::Sender<ContainerSpec>>,
 }
 
 impl Container {
-    pub fn start(container: ContainerSpec, pipes: [OwnedFd; 2]) -> Result<Self, String> {
+    pub fn start(
+        mut container: ContainerSpec,
+        is_parked: bool,
+        pipes: [OwnedFd; 2],
+    ) -> Result<Self, String> {
         let [out, err] =
             pipes.map(|it| pipe::Sender::from_owned_fd(it).map_err(|it| it.to_string()));
         let pipes = [out?, err?];
         let ((desired, desired_state), (events, received)) =
             (watch::channel(DesiredState::Run), mpsc::unbounded_channel());
+        let (waker, woken) = is_parked.then(oneshot::channel).unzip();
+        if is_parked {
+            (container.body.open_stdin, container.body.stdin_once) = (Some(true), Some(true));
+        }
         tokio::spawn(async move {
-            let ending = run(&container, pipes, desired_state, &events)
+            let ending = run(&mut container, pipes, desired_state, woken, &events)
                 .await
                 .unwrap_or_else(Ending::NotStarted);
             let _ = events.send(WorkloadEvent::Reaped { root: Some(ending), is_gone: false });
             remove_by_marker(container.marker).await;
         });
-        Ok(Self { desired, events: received })
+        Ok(Self { desired, events: received, waker })
+    }
+
+    pub fn wake(&mut self, launch: ContainerSpec) {
+        let _ = self.waker.take().map(|waker| waker.send(launch));
     }
 
     pub fn terminate(&self) {
@@ -90,24 +106,27 @@ impl Container {
 }
 
 async fn run(
-    container: &ContainerSpec,
+    container: &mut ContainerSpec,
     mut pipes: [pipe::Sender; 2],
     mut desired_state: watch::Receiver<DesiredState>,
+    woken: Option<oneshot::Receiver<ContainerSpec>>,
     events: &mpsc::UnboundedSender<WorkloadEvent>,
 ) -> Result<Ending, String> {
     let get_ready = async {
         let docker = docker::connect(&container.socket).await?;
         pull::ensure_image(&docker, container.image(), &mut pipes[1]).await?;
-        Ok::<_, String>(docker)
+        let image = ImageVariables::of(&docker, container.image()).await;
+        Ok::<_, String>((docker, image))
     };
-    let docker = tokio::select! {
-        docker = get_ready => docker?,
+    let (docker, image) = tokio::select! {
+        ready = get_ready => ready?,
         _ = desired_state.changed() => return Ok(Ending::Signal(Signal::TERM.as_raw())),
     };
 
     // From here on nothing is cancelled, or a container could appear after its removal.
     caches::prune(&docker, container, &mut pipes[1]).await;
-    let name = container.name.as_str();
+    image.keep_python_path(container);
+    let name = &container.name.clone();
     let mut output = create_and_start(&docker, container, container.body_for_rdma()).await;
     if output.as_ref().is_err_and(|error| error.contains("rlimit")) {
         let warning = "warning: this Docker may not raise memlock or stack, so RDMA may not work\n";
@@ -115,20 +134,32 @@ async fn run(
         remove_by_marker(container.marker.clone()).await;
         output = create_and_start(&docker, container, container.body.clone()).await;
     }
-    let output = tokio::spawn(forward(output?.output, pipes));
+    let AttachContainerResults { output, input } = output?;
+    let output = tokio::spawn(forward(output, pipes));
 
     let init = find_init(&docker, name).await;
     let supervise = async {
         if let Some(ancestor) = init.as_ref().map(|init| init.pid) {
             let pid = timeout(MAX_LAG, first_child(ancestor)).await.unwrap_or(ancestor);
             let _ = events.send(WorkloadEvent::Started { pid, ancestor });
-            let sample = Stat::open(ancestor).as_ref().and_then(Sample::read);
-            if sample.is_some_and(|init| !init.is_inspectable) {
-                let (docker, container) = (docker.clone(), container.clone());
-                tokio::spawn(async move {
-                    shm_cleanup::watch(&docker, &container.name, &container.marker).await
-                });
+        }
+        if let Some(woken) = woken {
+            let wake = async {
+                if let Ok(launch) = woken.await {
+                    parked::wake(container, launch, image, input).await;
+                }
+            };
+            tokio::select! {
+                () = wake => {}
+                _ = desired_state.wait_for(|desired| *desired != DesiredState::Run) => {}
             }
+        }
+        let sample = init.as_ref().and_then(|init| Sample::read(&Stat::open(init.pid)?));
+        if sample.is_some_and(|init| !init.is_inspectable) {
+            let (docker, container) = (docker.clone(), container.clone());
+            tokio::spawn(async move {
+                shm_cleanup::watch(&docker, &container.name, &container.marker).await
+            });
         }
         apply_desired_state(&docker, name, init.as_ref(), desired_state).await
     };
@@ -148,10 +179,16 @@ async fn create_and_start(
     let name = container.name.as_str();
     docker::write_marker(container)
         .map_err(|error| format!("cannot note its container: {error}"))?;
+    let stdin = body.open_stdin == Some(true);
     let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
     docker.create_container(Some(options), body).await.map_err(describe_error)?;
-    let options =
-        AttachContainerOptions { stream: true, stdout: true, stderr: true, ..Default::default() };
+    let options = AttachContainerOptions {
+        stream: true,
+        stdin,
+        stdout: true,
+        stderr: true,
+        ..Default::default()
+    };
     let output = docker.attach_container(name, Some(options)).await.map_err(describe_error)?;
     docker.start_container(name, None).await.map_err(describe_error)?;
     Ok(output)

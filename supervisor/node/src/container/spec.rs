@@ -19,6 +19,8 @@ use super::seccomp;
 
 /// The path of our own program in every container.
 pub(crate) const PROGRAM: &str = "/usr/local/bin/supervisor";
+/// The folder of the Python hook in a container.
+pub(super) const PYTHON_HOOK: &str = "/ringkeeper/hook";
 const RDMA_DEVICES: &str = "/dev/infiniband";
 /// The limits that RDMA needs to pin its buffers, and NCCL for its large stack.
 const RDMA_LIMITS: [(&str, i64); 2] = [("memlock", -1), ("stack", 64 << 20)];
@@ -139,12 +141,37 @@ impl ContainerSpec {
         ];
         for (outside, inside, name, value) in places {
             let Some(outside) = outside else { continue };
-            let mounts =
-                self.body.host_config.get_or_insert_default().mounts.get_or_insert_default();
-            mounts.push(bind(outside, inside, false));
-            self.body.env.get_or_insert_default().push(format!("{name}={value}"));
+            self.mount(bind(outside, inside, false));
+            self.set_variable(name, value);
         }
     }
+
+    /// Mounts the Python hook's folder, and returns its path in the container.
+    pub fn mount_python_hook(&mut self, folder: &Path) -> &'static str {
+        self.mount(bind(folder, PYTHON_HOOK, true));
+        PYTHON_HOOK
+    }
+
+    /// The variables that are set on top of the image's.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        parse_variables(self.body.env.as_deref().unwrap_or_default())
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        let (env, prefix) = (self.body.env.get_or_insert_default(), format!("{name}="));
+        env.retain(|assignment| !assignment.starts_with(&prefix));
+        env.push(prefix + value);
+    }
+
+    fn mount(&mut self, mount: Mount) {
+        self.body.host_config.get_or_insert_default().mounts.get_or_insert_default().push(mount);
+    }
+}
+
+/// Reads Docker's list of `NAME=value`.
+pub(super) fn parse_variables(assignments: &[String]) -> BTreeMap<String, String> {
+    let pairs = assignments.iter().filter_map(|it| it.split_once('='));
+    pairs.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
 /// Lists the container's mounts, and points the variables of `context` at them. The job's own

@@ -9,7 +9,8 @@ use crate::keeper::protocol::Connection;
 use crate::launch_id::{LaunchId, core_slot};
 use crate::launcher::start_keeper;
 use crate::managed_process::ManagedProcess;
-use crate::warm_spares::WarmSpare;
+use crate::memory_floor;
+use crate::warm_spares::{SPARE_BYTES, Spare, WarmSpare};
 
 impl Daemon {
     /// A new process is reported at once, and gets its pid when its keeper has started it.
@@ -37,24 +38,36 @@ impl Daemon {
         }
     }
 
-    /// A rank gets its spare only once it has made progress, or the spare would slow its start.
+    /// A rank gets its spare only after progress, or the spare would slow its start.
     pub(super) fn start_warm_spares(&mut self) {
         let is_warm =
             |it: &&Launch| it.restarts_warm && it.ring.is_some() && it.stop_within_ms.is_none();
+        let mut promised = 0;
         for launch in self.orders.launches.iter().filter(is_warm) {
-            if let Some(rank) = self.managed.iter_mut().find(|it| launch.slot == Some(it.id.slot))
-                && (rank.has_made_progress() && !rank.has_warm_spare)
-            {
-                rank.has_warm_spare = true;
-                let started = WarmSpare::start(self.files.clone(), rank.id.slot, launch.clone());
-                let events = self.events.0.clone();
-                tokio::spawn(async move {
-                    match started.await {
-                        Ok(spare) => drop(events.send(Event::WarmSpare(Box::new(spare))).await),
-                        Err(error) => tracing::warn!("cannot park a replacement: {error}"),
-                    }
-                });
+            let Some(rank) = self.managed.iter_mut().find(|it| launch.slot == Some(it.id.slot))
+            else {
+                continue;
+            };
+            // A server finishes collectives while it starts, so only the controller can tell.
+            let has_made_progress = match launch.is_python_server {
+                true => launch.has_made_progress && rank.is_alive() && rank.has_started(),
+                false => rank.has_made_progress(),
+            };
+            if !has_made_progress || !matches!(rank.warm.spare, Spare::None | Spare::LacksMemory) {
+                continue;
             }
+            let needed = launch.memory_floor.saturating_add(promised + SPARE_BYTES);
+            if memory_floor::available().is_some_and(|available| available < needed) {
+                rank.warm.spare = Spare::LacksMemory;
+                continue;
+            }
+            (rank.warm.spare, promised) = (Spare::Started, promised + SPARE_BYTES);
+            let (id, notes, events) =
+                (rank.id, rank.notes().map(Into::into), self.events.0.clone());
+            let started = WarmSpare::start(self.files.clone(), id.slot, launch.clone(), notes);
+            tokio::spawn(async move {
+                let _ = events.send(Event::WarmSpare(id, started.await.map(Box::new))).await;
+            });
         }
     }
 }
@@ -67,8 +80,13 @@ async fn start(
     spare: Option<WarmSpare>,
 ) -> Result<(Connection, Vec<String>), String> {
     let prepared = files.run(move |launcher| {
-        let spec = launcher.launch_spec(id, &launch)?;
-        launcher.preflight(&launch, &spec).map(|warnings| (spec, warnings))
+        let mut spec = launcher.launch_spec(id, &launch)?;
+        let mut warnings = launcher.preflight(&launch, &spec)?;
+        if launch.is_python_server {
+            // A rank can run without the hook, and then gets no spare.
+            warnings.extend(launcher.add_python_hook(&mut spec).err());
+        }
+        Ok::<_, String>((spec, warnings))
     });
     let (spec, warnings) = prepared.await?;
     if let Some(spare) = spare

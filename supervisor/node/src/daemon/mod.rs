@@ -37,10 +37,11 @@ use crate::offline_watchdog::Watchdogs;
 use crate::peer_probes::Probes;
 use crate::ports::FreePorts;
 use crate::submitter_watch::ForegroundCommands;
-use crate::warm_spares::{WarmSpare, WarmSpares};
+use crate::warm_spares::{Spare, WarmSpare, WarmSpares};
 use crate::{Config, memory_floor, offline_watchdog, rank_service, run_shm_folders, tasks, uplink};
 
-const ABILITIES: [Ability; 7] = [
+const ABILITIES: [Ability; 8] = [
+    Ability::ParkedEngines,
     Ability::HttpReadiness,
     Ability::Tasks,
     Ability::TypedLaunch,
@@ -63,8 +64,8 @@ pub(crate) enum Event {
     /// Some process under a keeper has ended. The next sample finds out which.
     ProcessEnded,
     Process(LaunchId, ProcessEvent),
-    /// A warm spare has been started.
-    WarmSpare(Box<WarmSpare>),
+    /// A rank's warm spare has been started, or could not be.
+    WarmSpare(LaunchId, Result<Box<WarmSpare>, String>),
 }
 
 pub(crate) struct Daemon {
@@ -226,7 +227,7 @@ impl Daemon {
         let may_have_grown = std::mem::replace(&mut self.newest_pid, newest_pid) != newest_pid;
         self.managed.iter_mut().for_each(|process| process.sample(elapsed, may_have_grown));
         self.gpus.sample(elapsed, &mut self.managed);
-        memory_floor::enforce_floors(&mut self.managed);
+        memory_floor::enforce_floors(&mut self.managed, &mut self.warm_spares);
         self.probes.receive(elapsed, gap > 2 * MAX_CLOCK_STEP);
         self.watchdogs.check(elapsed, &mut self.managed, &self.probes);
         if is_tick {
@@ -250,7 +251,12 @@ impl Daemon {
                     self.clean_up_after(id);
                 }
             }
-            Event::WarmSpare(spare) => {
+            Event::WarmSpare(id, Err(reason)) => {
+                if let Some(rank) = self.managed.iter_mut().find(|it| it.id == id) {
+                    rank.warm.spare = Spare::Lost(reason);
+                }
+            }
+            Event::WarmSpare(_, Ok(spare)) => {
                 self.warm_spares.add(*spare);
                 self.warm_spares.keep_only(|run| self.watchdogs.watches(run));
             }

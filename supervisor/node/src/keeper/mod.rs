@@ -5,9 +5,10 @@
 
 mod output;
 mod output_analyzer;
+mod parked;
 mod process_tree;
 pub(crate) mod protocol;
-mod rank_files;
+pub(crate) mod rank_files;
 mod start_marks;
 pub(crate) mod workload;
 
@@ -22,7 +23,7 @@ use ringkeeper_host::process::Identity;
 use ringkeeper_proto::local;
 use serde::de::DeserializeOwned;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 use tokio_stream::StreamExt;
 
 use self::output::Output;
@@ -50,6 +51,7 @@ pub async fn run() -> io::Result<()> {
     let mut terminations = signal(SignalKind::terminate())?;
     let mut owner_ended = std::pin::pin!(ended(spec.owner.clone()));
     let mut keeper = Keeper::new(node, spec.log.clone())?;
+    let mut parked = None;
     if spec.is_parked {
         keeper.start(&mut spec);
         let woken = tokio::select! {
@@ -62,10 +64,13 @@ pub async fn run() -> io::Result<()> {
             keeper.output.close();
             return Ok(());
         };
-        spec = woken;
+        parked = Some(std::mem::replace(&mut spec, woken));
     }
     let mut daemons = local::incoming(&spec.socket)?;
-    keeper.start(&mut spec);
+    match parked {
+        Some(parked) => keeper.wake(&parked, &mut spec).await,
+        None => keeper.start(&mut spec),
+    }
     keeper.pipes = None;
     keeper.send_state().await;
 
@@ -127,14 +132,10 @@ impl Keeper {
         })
     }
 
-    /// Wakes the rank if it is parked, and otherwise starts it.
     fn start(&mut self, spec: &mut LaunchSpec) {
-        self.rank_files.create(spec, &mut self.state);
-        (self.started, self.exit) = (Instant::now(), None);
-        self.output.analyzer.forget_start();
-        if let Some(Workload::ProcessTree(parked)) = &mut self.workload {
-            return parked.wake(&spec.env);
-        }
+        self.rank_files.create(spec);
+        self.rank_files.expose(spec, &mut self.state);
+        (self.started, self.exit, self.state.ancestor) = (Instant::now(), None, None);
         let Some([out, err]) = &self.pipes else { return };
         let pipes = out.try_clone().and_then(|out| Ok([out, err.try_clone()?]));
         match pipes.map_err(|error| error.to_string()).and_then(|it| Workload::start(spec, it)) {
@@ -142,34 +143,6 @@ impl Keeper {
             Err(reason) => self.exit = Some((Exit::now(Ending::NotStarted(reason)), self.started)),
         }
         self.state.pid = self.workload.as_ref().and_then(Workload::pid);
-    }
-
-    /// Waits for the launch spec that wakes a parked rank. One that has died by then is started
-    /// cold.
-    async fn stay_parked(&mut self) -> Option<LaunchSpec> {
-        loop {
-            tokio::select! {
-                biased;
-                event = Workload::next_event(&mut self.workload) => match event {
-                    WorkloadEvent::Reaped { is_gone: true, .. } => self.workload = None,
-                    WorkloadEvent::Reaped { root: Some(_), .. } => self.kill_parked().await,
-                    _ => {}
-                },
-                spec = receive(&mut self.node) => return spec?.ok(),
-                () = self.output.pump() => {}
-            }
-        }
-    }
-
-    /// Kills a parked rank, without telling the node.
-    async fn kill_parked(&mut self) {
-        while let Some(workload) = &mut self.workload {
-            workload.kill();
-            let event = timeout(KILL_INTERVAL, Workload::next_event(&mut self.workload)).await;
-            if let Ok(WorkloadEvent::Reaped { is_gone: true, .. }) = event {
-                self.workload = None;
-            }
-        }
     }
 
     fn obey(&mut self, order: Option<serde_json::Result<Order>>) {

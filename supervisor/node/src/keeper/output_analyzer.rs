@@ -48,11 +48,6 @@ impl OutputAnalyzer {
         self.start_marks.since(started)
     }
 
-    /// Forgets the phases so far, because the rank is woken or started anew.
-    pub fn forget_start(&mut self) {
-        self.start_marks = StartMarks::default();
-    }
-
     pub fn last_lines(&self) -> Vec<String> {
         self.last_lines.iter().cloned().collect()
     }

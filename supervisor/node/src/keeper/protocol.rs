@@ -23,7 +23,7 @@ use tokio::net::UnixStream;
 use crate::container::ContainerSpec;
 
 /// What a keeper is to run. It is the first message that the keeper receives.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct LaunchSpec {
     pub command: Vec<String>,
     pub folder: PathBuf,
@@ -38,6 +38,22 @@ pub(crate) struct LaunchSpec {
     /// Whether to start the rank as a warm spare. A second launch spec wakes it.
     #[serde(default)]
     pub is_parked: bool,
+    /// For the spare of a Python server, the log of its rank's imports. The spare gets a copy.
+    pub import_log: Option<PathBuf>,
+}
+
+impl LaunchSpec {
+    /// The variables that the launch gives the rank, whether that is in a container or not.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        self.container.as_ref().map_or_else(|| self.env.clone(), ContainerSpec::variables)
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        match &mut self.container {
+            Some(container) => container.set_variable(name, value),
+            None => drop(self.env.insert(name.into(), value.into())),
+        }
+    }
 }
 
 /// All that a keeper knows, sent to each new daemon and on every change.

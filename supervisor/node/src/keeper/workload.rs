@@ -24,7 +24,9 @@ pub(crate) enum WorkloadEvent {
 impl Workload {
     pub fn start(spec: &LaunchSpec, pipes: [OwnedFd; 2]) -> Result<Self, String> {
         match &spec.container {
-            Some(container) => Container::start(container.clone(), pipes).map(Self::Container),
+            Some(container) => {
+                Container::start(container.clone(), spec.is_parked, pipes).map(Self::Container)
+            }
             None => ProcessTree::spawn(spec, pipes).map(Self::ProcessTree),
         }
     }
@@ -32,6 +34,14 @@ impl Workload {
     /// The rank's pid. That of a container comes later, in [`WorkloadEvent::Started`].
     pub fn pid(&self) -> Option<u32> {
         if let Self::ProcessTree(tree) = self { Some(tree.root) } else { None }
+    }
+
+    /// Tells a warm spare to take up the launch `spec`.
+    pub fn wake(&mut self, spec: &LaunchSpec) {
+        match self {
+            Self::ProcessTree(tree) => tree.wake(&spec.env),
+            Self::Container(parked) => spec.container.iter().for_each(|it| parked.wake(it.clone())),
+        }
     }
 
     pub fn terminate(&mut self) {

@@ -102,6 +102,7 @@ impl Launcher {
             scratch,
             container,
             is_parked: false,
+            import_log: None,
         })
     }
 

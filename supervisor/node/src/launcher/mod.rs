@@ -6,6 +6,7 @@ mod launch_formats;
 mod launch_spec;
 pub(crate) mod nccl_plugin;
 mod preflight;
+mod python_hook;
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;

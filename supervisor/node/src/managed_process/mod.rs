@@ -36,6 +36,7 @@ use crate::launch_id::{LaunchId, core_slot};
 use crate::launch_rules::{Order, SlotState, UNKILLABLE_AFTER};
 use crate::readiness::Readiness;
 use crate::shm_leftovers::RECORD_SUFFIX;
+use crate::warm_spares::WarmState;
 
 /// A process younger than this is reported at every sample.
 const MIN_QUIET_AGE: Duration = Duration::from_secs(1);
@@ -73,8 +74,7 @@ pub(crate) struct ManagedProcess {
     pub gpu_idle: Option<Duration>,
     pub gpus_in_use: u32,
     pub ras: RasInquiry,
-    /// Whether the node has tried to start a warm spare for it.
-    pub has_warm_spare: bool,
+    pub warm: WarmState,
     warnings: Vec<String>,
     start_activity: StartActivity,
     readiness: Readiness,
@@ -109,7 +109,7 @@ impl ManagedProcess {
             gpu_idle: None,
             gpus_in_use: 0,
             ras: RasInquiry::default(),
-            has_warm_spare: false,
+            warm: WarmState::default(),
             warnings: Vec::new(),
             start_activity: StartActivity::default(),
             readiness: Readiness::default(),
@@ -167,6 +167,15 @@ impl ManagedProcess {
         self.sampler.as_ref().is_some_and(|sampler| sampler.tracker.contains(pid))
     }
 
+    pub fn has_started(&self) -> bool {
+        self.state.pid.is_some()
+    }
+
+    /// The file of the rank's notes, in the folder that it shares with the node.
+    pub fn notes(&self) -> Option<&Path> {
+        self.state.notes.as_deref()
+    }
+
     pub fn has_made_progress(&self) -> bool {
         self.is_alive() && self.sampler.as_ref().is_some_and(Sampler::has_made_progress)
     }
@@ -183,6 +192,7 @@ impl ManagedProcess {
             self.requirements.awaited_path.clone_from(&launch.awaited_path);
             self.requirements.gpus.clone_from(&launch.gpus);
             self.requirements.memory_floor = launch.memory_floor;
+            self.warm.is_wanted = launch.restarts_warm;
         }
     }
 
@@ -252,6 +262,7 @@ impl ManagedProcess {
         self.received = Instant::now();
         self.exited = state.exit.as_ref().and_then(|exit| self.received.checked_sub(exit.age));
         (self.slot_state.is_gone, self.state) = (state.is_gone, state);
+        self.warm.sample(self.state.notes.as_deref());
         self.remove_files();
     }
 
@@ -287,6 +298,7 @@ impl ManagedProcess {
 
     pub fn sample(&mut self, elapsed: Duration, may_have_grown: bool) {
         self.state.age += elapsed;
+        self.warm.sample(self.state.notes.as_deref());
         if let Some(exit) = &mut self.state.exit {
             exit.age += elapsed;
         }
@@ -337,7 +349,13 @@ impl ManagedProcess {
             start_marks: self.state.start_marks.iter().map(mark).collect(),
             inactive_ms: millis(self.start_activity.inactive_for()),
             alarm: self.alarm.clone(),
-            warnings: self.warnings.clone(),
+            warnings: self
+                .warnings
+                .iter()
+                .cloned()
+                .chain(self.warm.warnings(self.id.slot))
+                .collect(),
+            started_warm: self.warm.started_warm(),
             listens: self.readiness.is_ready(),
             gpu_idle_ms: self.gpu_idle.map(millis),
             notes: notes.and_then(stall_evidence::read_notes).unwrap_or_default(),

@@ -9,7 +9,9 @@ use ringkeeper_core::signal::{
     Abandonment, Alarm, Breakage, Cause, Checkpoint, Counters, DeadChild, Diagnosis, Ending, Exit,
     Nccl, Offer, Peer, Process, Ras, Report, Sdk, Stopped, Suspect,
 };
-use ringkeeper_core::spec::{Container, ContainerOptions, Engine, JobSpec, KeySource, Mount};
+use ringkeeper_core::spec::{
+    Container, ContainerOptions, Engine, JobSpec, KeySource, Mount, Parking,
+};
 use ringkeeper_core::{
     Ability, Cluster, Epoch, Launch, NodeName, NodeSoftware, Owner, Part, Rank, Ring, RunId, Slot,
     StartSignals, WallTime,
@@ -49,6 +51,7 @@ pub(crate) fn report(report: pb::Report) -> Report {
 
 pub(crate) fn software(report: &pb::Report) -> NodeSoftware {
     let abilities = report.abilities().filter_map(|ability| match ability {
+        pb::Ability::ParkedEngines => Some(Ability::ParkedEngines),
         pb::Ability::HttpReadiness => Some(Ability::HttpReadiness),
         pb::Ability::TypedLaunch => Some(Ability::TypedLaunch),
         pb::Ability::ContainerOptions => Some(Ability::ContainerOptions),
@@ -101,6 +104,7 @@ fn process(process: pb::Process) -> Process {
         long_work_age: process.long_work_age_ms.map(Duration::from_millis),
         notes: process.notes,
         warnings: process.warnings,
+        started_warm: process.started_warm,
         own_pids: process.own_pids,
         ras: process.ras.map(ras),
         nccl: process.nccl.map(|pb::Nccl { age_ms, has_counted }| Nccl {
@@ -270,6 +274,8 @@ fn launch(mut launch: Launch, is_typed: bool) -> pb::Launch {
         }
         _ => None,
     };
+    let is_parked = spec.restarts_warm && launch.ring.is_some() && !launch.is_persistent;
+    let parking = is_parked.then(|| spec.parking(&launch.command)).flatten();
     pb::Launch {
         slot: Some(slot_to(launch.slot)),
         job: launch.job,
@@ -294,7 +300,9 @@ fn launch(mut launch: Launch, is_typed: bool) -> pb::Launch {
         is_plugin_off: spec.is_plugin_off,
         spans_nodes: launch.spans_nodes,
         is_errand: is_measurement,
-        restarts_warm: spec.restarts_warm && !launch.is_persistent,
+        restarts_warm: parking.is_some(),
+        is_python_server: parking == Some(Parking::PythonServer),
+        has_made_progress: launch.has_made_progress,
     }
 }
 
