@@ -78,6 +78,9 @@ pub struct Incident {
     pub detected_at: String,
     pub detected_after_ms: u64,
     pub recovered_at: Option<String>,
+    /// The first release prints neither this field nor the next.
+    pub outage_ms: Option<u64>,
+    pub restarted: Option<bool>,
     pub action: String,
     pub evidence: Vec<String>,
 }

@@ -18,6 +18,7 @@ mod nccl;
 mod observing;
 mod performance;
 mod placement;
+mod restart_rules;
 mod sdk_ranks;
 mod serving;
 mod torch;

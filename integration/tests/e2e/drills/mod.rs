@@ -12,7 +12,7 @@ use serde_json::Value;
 /// Runs a drill and returns its report, whose verdict the exit code must share. How soon a verdict
 /// comes on a loaded machine is not for a test to say, so the slack is ample.
 #[track_caller]
-fn drill(lab: &Lab, arguments: &str) -> Value {
+pub(crate) fn drill(lab: &Lab, arguments: &str) -> Value {
     let ran = lab.run(["drill", "--json", "--slack", "1m"].into_iter().chain(arguments.split(' ')));
     let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
     assert_eq!(ran.code, Some(i32::from(report["passed"] == false)), "{report:#}");
@@ -25,7 +25,7 @@ fn faults(report: &Value) -> &[Value] {
 
 /// Checks that the drill passed. Each of `expected` is a fault's name and its outcome.
 #[track_caller]
-fn assert_passed(report: &Value, expected: &[&str]) {
+pub(crate) fn assert_passed(report: &Value, expected: &[&str]) {
     let outcomes = faults(report).iter().zip(expected).map(|(it, expected)| {
         // Some faults race the clock, and may say that they have lost.
         let reason = it["skipped"].as_str().unwrap_or_default();

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ringkeeper_core::signal::{Ending, Exit, Gateway, Peer, Process, Report};
+use ringkeeper_core::signal::{Ending, Exit, Gateway, Peer, Process, Report, Stopped};
 use ringkeeper_core::spec::{FileContext, JobFile};
 use ringkeeper_core::{
     Cluster, Command, Incident, Input, JobStatus, Kind, Launch, NodeName, Now, Origin, Part, Rank,
-    RunId, StoredState,
+    RunId, StoredState, WallTime,
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -23,6 +23,8 @@ pub struct Harness {
     pub cut: BTreeSet<(usize, usize)>,
     pub is_store_down: bool,
     incidents: BTreeMap<u64, Incident>,
+    stored: StoredState,
+    has_controller: bool,
     last_pid: u32,
 }
 
@@ -43,6 +45,8 @@ impl Harness {
             cut: BTreeSet::new(),
             is_store_down: false,
             incidents: BTreeMap::new(),
+            stored: StoredState::default(),
+            has_controller: true,
             last_pid: 99,
         };
         harness.advance(0.1);
@@ -58,7 +62,7 @@ impl Harness {
             self.now += TICK;
             for node in 0..self.nodes.len() {
                 self.age(node);
-                if !self.unheard.contains(&node) {
+                if self.has_controller && !self.unheard.contains(&node) {
                     self.apply_orders(node);
                     self.step(Input::Node(self.nodes[node].clone()));
                 }
@@ -89,6 +93,32 @@ impl Harness {
 
     pub fn exit(&mut self, rank: u32, how: Ending) {
         self.rank(rank).exit = Some(exit(how, false));
+    }
+
+    pub fn freeze(&mut self, rank: u32) {
+        self.rank(rank).stopped = Some(Stopped { pid: 1, age: Duration::ZERO });
+    }
+
+    /// Has a rank report its next step.
+    pub fn take_step(&mut self, rank: u32) {
+        let process = self.rank(rank);
+        (process.step, process.step_age) = (Some(process.step.unwrap_or(0) + 1), Duration::ZERO);
+        process.first_progress_age.get_or_insert_default();
+    }
+
+    /// Ends the controller. Time goes on for the nodes until [`Self::start_controller`].
+    pub fn kill_controller(&mut self) {
+        self.has_controller = false;
+    }
+
+    /// Starts a controller that knows only what the store holds.
+    pub fn start_controller(&mut self) {
+        (self.cluster, self.has_controller) = (Cluster::new(self.stored.clone()), true);
+        for node in
+            (0..self.nodes.len()).filter(|it| !self.unheard.contains(it)).collect::<Vec<_>>()
+        {
+            self.step(Input::Node(self.nodes[node].clone()));
+        }
     }
 
     pub fn power_off(&mut self, node: usize) {
@@ -127,14 +157,24 @@ impl Harness {
         self.incidents.values().filter(|incident| incident.recovered_at.is_some()).count()
     }
 
+    pub fn incident(&self, id: u64) -> &Incident {
+        &self.incidents[&id]
+    }
+
     pub fn last_incident(&self) -> &Incident {
         self.incidents.values().last().unwrap()
     }
 
     fn step(&mut self, input: Input) {
-        let commit = self.cluster.step(Now { steady: self.now, ..Now::default() }, input);
+        let now = Now { steady: self.now, wall: WallTime(self.now.as_millis() as u64) };
+        let commit = self.has_controller.then(|| self.cluster.step(now, input)).flatten();
         if let Some(commit) = commit.filter(|_| !self.is_store_down) {
             self.incidents.extend(commit.incidents.iter().map(|it| (it.id, it.clone())));
+            self.stored.last_incident = self.incidents.len() as u64;
+            self.stored.jobs.extend(commit.jobs.iter().map(|it| (it.run, it.clone())));
+            self.stored
+                .members
+                .extend(commit.members.iter().map(|it| (it.name.clone(), it.clone())));
             self.cluster.committed(commit);
         }
     }
@@ -142,6 +182,8 @@ impl Harness {
     fn age(&mut self, node: usize) {
         for process in self.nodes[node].processes.values_mut() {
             (process.age, process.idle) = (process.age + TICK, process.idle + TICK);
+            process.step_age += TICK;
+            process.first_progress_age.iter_mut().for_each(|age| *age += TICK);
             process.exit.iter_mut().for_each(|exit| exit.age += TICK);
             process.stopped.iter_mut().for_each(|stopped| stopped.age += TICK);
             process.dead_child.iter_mut().for_each(|child| child.age += TICK);
