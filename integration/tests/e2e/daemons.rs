@@ -3,6 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
+use ringkeeper_host::Home;
 use ringkeeper_integration::json::Status;
 use ringkeeper_integration::process::{freeze, kill, thaw};
 use ringkeeper_integration::{Lab, wait_for};
@@ -74,19 +75,25 @@ fn a_pause_of_the_whole_machine_counts_against_nobody() {
 
 #[test]
 fn after_a_power_cut_the_same_command_resumes_a_detached_job() {
+    const OFF: Duration = Duration::from_secs(1);
     let lab = Lab::new();
     lab.write("supervisor.toml", ring_job(&[]));
     lab.run(["up", "--detach"]);
     lab.await_running_after(0);
+    let last_seen = Home::at(lab.home()).unwrap().node_folder("n0").join("last-seen");
+    wait_for("the node to record its ranks", || last_seen.exists().then_some(()));
     let everything = lab.processes();
     everything.iter().copied().for_each(freeze);
     everything.iter().copied().for_each(kill);
     wait_for("darkness", || lab.processes().is_empty().then_some(()));
+    std::thread::sleep(OFF);
     assert!(lab.run(["status"]).stdout.contains("No controller answers"));
 
     assert_eq!(lab.run(["up", "--detach"]).code, Some(0));
     lab.await_running_after(1);
     assert_eq!(lab.faults().iter().map(|it| &it.kind).collect::<Vec<_>>(), ["node-lost"]);
+    let outage = wait_for("the recovery", || lab.faults()[0].outage_ms);
+    assert!(Duration::from_millis(outage) >= OFF, "{outage} ms");
 }
 
 #[test]
