@@ -79,7 +79,9 @@ impl Container {
     }
 
     pub fn wake(&mut self, launch: ContainerSpec) {
-        let _ = self.waker.take().map(|waker| waker.send(launch));
+        if let Some(waker) = self.waker.take() {
+            let _ = waker.send(launch);
+        }
     }
 
     pub fn terminate(&self) {
