@@ -1,0 +1,90 @@
+"""Completes the arguments of vLLM or SGLang with what only the rank's own image and disk can tell.
+
+It picks a direct-I/O loader where that can work. It also names vLLM's model by its folder, as vLLM
+itself does once the hub is off. That name is part of the keys of vLLM's compile cache, its KV cache
+and its weight daemon, so a first start that used the hub's name would share none with a restart.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from . import FAST_LOAD, launch
+
+_LOADER = "instanttensor"
+#: With any of these options the user has a say in loading, or a second model may need another way.
+_LOADER_OPTIONS = ("--load-format", "--model-loader", "--config", "--speculative")
+#: With any of these, the engine looks for the model's files elsewhere or by other rules.
+_HUB_OPTIONS = ("--download-dir", "--tokenizer-revision", "--code-revision")
+_OTHER_FORMATS = ["original/*", "metal/*", "onnx/*", "*.onnx", "*.gguf", "*.h5", "*.msgpack"]
+
+
+def apply() -> None:
+    """Changes `sys.argv`, if this process is an engine whose job asks for that."""
+    if os.environ.get(FAST_LOAD) != "1":
+        return
+    arguments = sys.argv
+    is_vllm = os.path.basename(arguments[0]) == "vllm"
+    before_model = ("--model", "serve") if is_vllm else ("--model-path",)
+    places = [arguments.index(it) + 1 for it in before_model if it in arguments[:-1]]
+    if not places or not (folder := _find_folder(arguments[places[0]])):
+        return
+    model = arguments[places[0]]
+    if is_vllm and folder != model:
+        arguments[places[0]] = folder
+        if not _has_option("--served-model-name"):
+            arguments += ["--served-model-name", model]
+    if not _has_option(*_LOADER_OPTIONS) and _can_load_directly(folder):
+        launch.log(f"the weights are read by direct I/O, with --load-format {_LOADER}")
+        arguments += ["--load-format", _LOADER]
+
+
+def _has_option(*prefixes: str) -> bool:
+    return any(it.replace("_", "-").startswith(prefixes) for it in sys.argv[1:])
+
+
+def _can_load_directly(folder: str) -> bool:
+    """Every node must come to the same answer, since the ranks share their reads."""
+    weights = [os.path.basename(it) for it in glob.glob(glob.escape(folder) + "/*.safetensors")]
+    is_in_mistrals_format = any(it.startswith("consolidated") for it in weights)
+    has_gpu = os.path.exists(os.environ.get("RINGKEEPER_SYSROOT", "") + "/dev/nvidiactl")
+    return bool(weights) and not is_in_mistrals_format and has_gpu and bool(find_spec(_LOADER))
+
+
+def _find_folder(model: str) -> str | None:
+    """The model's folder, downloaded if need be. Without one, the engine is left to find it."""
+    if os.path.isdir(model):
+        return model
+    uses_modelscope = any(it.endswith("_USE_MODELSCOPE") for it in os.environ)
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", model) or uses_modelscope or _has_option(*_HUB_OPTIONS):
+        return None
+    given = re.search(r"\0--revision[\0=]([^\0]+)", "\0".join(sys.argv))
+    revision = given[1] if given else "main"
+    try:
+        import huggingface_hub as hub
+
+        if not hub.constants.HF_HUB_OFFLINE:
+            # A download leaves threads behind, and this process may yet be forked.
+            script = f"from {__name__} import download; download({model!r}, {revision!r})"
+            script = f"import sys; sys.path.insert(0, {launch.HOOK_FOLDER!r}); {script}"
+            subprocess.run([sys.executable, "-c", script], check=True)
+        options = {"revision": revision, "local_files_only": True, "ignore_patterns": "*"}
+        return str(hub.snapshot_download(model, **options))
+    except Exception as error:
+        launch.log(f"{model} is left to the engine to fetch, after a {type(error).__name__}")
+        return None
+
+
+def download(model: str, revision: str) -> None:
+    """Downloads a model, without the copies of its weights that an engine would not read."""
+    import huggingface_hub as hub
+
+    files = hub.list_repo_files(model, revision=revision)
+    has_safetensors = any(it.endswith(".safetensors") and "/" not in it for it in files)
+    pickled = ["pytorch_model*.bin", "*.pth"] if has_safetensors else []
+    hub.snapshot_download(model, revision=revision, ignore_patterns=_OTHER_FORMATS + pickled)
