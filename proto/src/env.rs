@@ -28,6 +28,8 @@ pub const NOTES: &str = "RINGKEEPER_NOTES";
 pub const PARKED: &str = "RINGKEEPER_PARKED";
 /// For the hook in a Python server that restarts warm: the launch's command, as a JSON list.
 pub const PYTHON_SERVER: &str = "RINGKEEPER_PYTHON_SERVER";
+/// Set to 1 by a job file: the hook completes the arguments of vLLM or SGLang for a fast load.
+pub const FAST_LOAD: &str = "RINGKEEPER_FAST_LOAD";
 /// For a gateway: its job's `[serve]` table and timeouts, as JSON.
 pub const SERVE: &str = "RINGKEEPER_SERVE";
 /// The job's `timeouts.collective`, in milliseconds.

@@ -69,8 +69,8 @@ pub struct StartProgress {
 pub(crate) struct StartHistory {
     /// The latest start. Until the run has had one, it is that of an earlier run.
     pub last: Vec<PhaseTime>,
-    /// The run's own first start, which is never warm.
-    first: Vec<PhaseTime>,
+    /// The latest start that was not warm.
+    last_cold: Vec<PhaseTime>,
     /// The ring of the run's latest start. Each of its nodes has the files that its place needs.
     ring: Vec<NodeName>,
 }
@@ -82,25 +82,16 @@ impl StartHistory {
             let other = &job.spec;
             (&other.name, &other.command, &other.nodes, &other.container)
                 == (&spec.name, &spec.command, &spec.nodes, &spec.container)
-                && !job.starts.first.is_empty()
         };
-        let last = earlier.find(is_alike).map(|Job { spec, starts, .. }| {
-            if spec.restarts_warm { starts.first.clone() } else { starts.last.clone() }
-        });
-        Self { last: last.unwrap_or_default(), ..Self::default() }
+        let cold = earlier.find(is_alike).map(|it| it.starts.last_cold.clone()).unwrap_or_default();
+        Self { last: cold.clone(), last_cold: cold, ring: Vec::new() }
     }
 
-    pub fn record(&mut self, phases: Vec<PhaseTime>, ring: Vec<NodeName>) {
-        if self.first.is_empty() {
-            self.first.clone_from(&phases);
+    pub fn record(&mut self, phases: Vec<PhaseTime>, is_warm: bool, ring: Vec<NodeName>) {
+        if !is_warm {
+            self.last_cold.clone_from(&phases);
         }
         (self.last, self.ring) = (phases, ring);
-    }
-
-    /// How long the last start took from `phase` on.
-    pub fn time_from(&self, phase: StartPhase) -> Option<Duration> {
-        let rest = self.last.iter().filter(|it| it.phase >= phase).map(|it| it.took);
-        rest.reduce(|sum, took| sum + took)
     }
 }
 
@@ -120,7 +111,15 @@ impl JobView<'_> {
         }
         let (marks, _) = self.marks()?;
         let phase = marks.last().map(|(phase, _)| *phase).or(self.unmarked_phase())?;
-        Some(StartProgress { phase, estimate: self.job.starts.time_from(phase) })
+        Some(StartProgress { phase, estimate: self.usual_time_from(phase) })
+    }
+
+    /// How long the last start took from `phase` on. A cold start is compared only with a cold one.
+    pub(crate) fn usual_time_from(&self, phase: StartPhase) -> Option<Duration> {
+        let StartHistory { last, last_cold, .. } = &self.job.starts;
+        let phases = if self.is_starting_warm() { last } else { last_cold };
+        let rest = phases.iter().filter(|it| it.phase >= phase).map(|it| it.took);
+        rest.reduce(|sum, took| sum + took)
     }
 
     /// The phases of the start that has just ended. `epoch_age` is unknown to a new controller.

@@ -15,10 +15,11 @@ macro_rules! embed {
 }
 
 /// Each file's path, below the folder that goes on `PYTHONPATH`, and its text.
-pub const FILES: [(&str, &str); 15] = embed!(
+pub const FILES: [(&str, &str); 16] = embed!(
     "sitecustomize.py",
     "spare.py",
     "ringkeeper_hook/__init__.py",
+    "ringkeeper_hook/fast_load.py",
     "ringkeeper_hook/flight_recorder.py",
     "ringkeeper_hook/fork_safety.py",
     "ringkeeper_hook/fork_server.py",

@@ -17,7 +17,8 @@ impl Reconciler<'_> {
         let epoch_age = self.tracker.epoch_began.map(|began| self.now.steady - began);
         let phases = self.view().start_phases(epoch_age);
         self.job.open.iter_mut().for_each(|incident| incident.phases.clone_from(&phases));
-        self.job.starts.record(phases, self.job.last_ring.clone());
+        let is_warm = self.view().is_starting_warm();
+        self.job.starts.record(phases, is_warm, self.job.last_ring.clone());
     }
 
     pub(super) fn await_hooks(&mut self) {

@@ -49,7 +49,7 @@ pub(super) fn hung(view: &JobView) -> Option<Verdict> {
     let is_starting = matches!(job.phase, Phase::Launching | Phase::AwaitingEngine);
     // An earlier role may take long to start, and the last start may not have needed it to.
     let is_engine_launched = is_starting && job.plan.stage == job.spec.main_role();
-    let usual = job.starts.time_from(StartPhase::Imports).filter(|_| is_engine_launched)?;
+    let usual = view.usual_time_from(StartPhase::Imports).filter(|_| is_engine_launched)?;
     let failures = job.open.iter().filter(|it| it.kind == Kind::StartFailed).count();
     let scale = 1 << failures.min(MAX_DOUBLINGS);
 

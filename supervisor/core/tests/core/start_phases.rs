@@ -119,23 +119,24 @@ fn the_estimate_is_what_the_last_start_took_from_this_phase_on() {
 
 #[test]
 fn a_new_run_expects_a_cold_start_of_the_same_command_and_nothing_of_another() {
-    let inherited = |rest: &str, command: &str| {
-        let mut harness = started(rest);
+    let inherited = |was_warm: bool, command: &str| {
+        let mut harness = started("");
         crash(&mut harness);
+        harness.rank(0).started_warm = was_warm;
         pass_through(&mut harness, &[(Weights, 5.0)]);
         answer(&mut harness);
         harness.command(Command::Stop { run: RUN, reason: String::new() });
         harness.advance(1.0);
-        let text = format!("command = ['{command}']\n{}", job("vllm", rest));
+        let text = format!("command = ['{command}']\n{}", job("vllm", ""));
         let spec = JobFile::parse(&text, &FileContext::default()).unwrap().spec;
         harness.cluster.submit(spec, Origin::default()).unwrap();
         harness.advance(1.0);
         let phases = harness.cluster.job_status(RunId(2)).unwrap().last_start;
         seconds(&phases).into_iter().find(|(name, _)| name == "weights").map(|(_, took)| took)
     };
-    assert_eq!(inherited("", "x"), Some(5));
-    assert_eq!(inherited("restart.warm = true", "x"), Some(18));
-    assert_eq!(inherited("", "another"), None);
+    assert_eq!(inherited(false, "x"), Some(5));
+    assert_eq!(inherited(true, "x"), Some(18));
+    assert_eq!(inherited(false, "another"), None);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Starts the processes that the orders want and the node lacks, as soon as the rules allow it.
 
+use ringkeeper_proto::env;
 use ringkeeper_proto::node::Launch;
 use ringkeeper_proto::node::slot::Part;
 
@@ -85,6 +86,10 @@ async fn start(
         if launch.is_python_server {
             // A rank can run without the hook, and then gets no spare.
             warnings.extend(launcher.add_python_hook(&mut spec).err());
+        } else if id.slot.part() == Part::Rank
+            && launch.env.get(env::FAST_LOAD).is_some_and(|it| it == "1")
+        {
+            warnings.extend(launcher.add_hook_to_path(&mut spec).err());
         }
         Ok::<_, String>((spec, warnings))
     });

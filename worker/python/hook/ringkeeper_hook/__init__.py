@@ -13,6 +13,8 @@ import sys
 PARKED = "RINGKEEPER_PARKED"
 #: Set for a Python server that restarts warm. It holds the launch's command, as a JSON list.
 SERVER = "RINGKEEPER_PYTHON_SERVER"
+#: If this is 1, `fast_load.py` completes the arguments of an engine.
+FAST_LOAD = "RINGKEEPER_FAST_LOAD"
 #: The modules that a warm spare preloads if its rank imported them. An optimizer imports dynamo.
 SLOW_MODULES = ("numpy", "torch", "torch._dynamo")
 
@@ -22,6 +24,10 @@ def start() -> None:
         from . import server
 
         return server.start()
+    if os.environ.get(FAST_LOAD) == "1":
+        from . import fast_load
+
+        return fast_load.apply()
     if PARKED in os.environ:
         from .warm_spare import park
 

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from . import PARKED, SERVER, import_log, launch
+from . import PARKED, SERVER, fast_load, import_log, launch
 
 
 def start() -> None:
@@ -19,6 +19,7 @@ def start() -> None:
     del os.environ[SERVER]
     import_log.begin()
     follow()
+    fast_load.apply()
 
 
 def follow() -> None:
