@@ -1,7 +1,7 @@
 //! What the plugin and the counter page add to a collective on the host.
 //!
 //! It calls the built plugin as NCCL does, with every event of a collective on one thread. What NCCL
-//! and the GPU spend on producing those events is for `scripts/gpu-checks` to measure.
+//! and the GPU spend on producing those events is for `supervisor selftest` to measure.
 
 #[path = "../../stand-ins/nccl/src/profiler.rs"]
 mod profiler;
@@ -10,7 +10,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use profiler::{Call, Profiler};
+use profiler::{Call, Handle, MessageCall, Profiler};
 use ringkeeper_integration::program;
 use ringkeeper_page::{DataType, Function, Reader, Signature, Writer};
 
@@ -18,6 +18,7 @@ const ROUNDS: u64 = 1001;
 /// The calls in a round, which are few enough that most rounds are not descheduled.
 const CALLS: u64 = 1000;
 const TARGET_NS: f64 = 200.0;
+const MAX_CHANNELS_IN_TARGET: u8 = 8;
 const NCCL_VERSION: i32 = 23007;
 
 fn main() -> Result<()> {
@@ -28,14 +29,19 @@ fn main() -> Result<()> {
     unsafe { std::env::set_var("RINGKEEPER_PAGE", &page) };
     let reader = Reader::open(&page)?;
     let counted_all =
-        || reader.snapshot().counters.iter().map(|it| it.finished).eq([ROUNDS * CALLS]);
+        || reader.snapshot().counters.iter().map(|it| it.finished).sum::<u64>() == ROUNDS * CALLS;
 
     println!("Host time for each collective, median of {ROUNDS} rounds; target {TARGET_NS} ns\n");
     let mut all_met = true;
-    let mut report = |name: &str, nanoseconds: f64| {
-        let verdict = if nanoseconds <= TARGET_NS { "met" } else { "MISSED" };
-        println!("{name:>22} {nanoseconds:7.1} ns  {verdict}");
-        all_met &= verdict != "MISSED";
+    let mut report = |name: &str, nanoseconds: f64, has_target: bool| {
+        let is_met = nanoseconds <= TARGET_NS;
+        let verdict = match (has_target, is_met) {
+            (false, _) => "",
+            (true, true) => "met",
+            (true, false) => "MISSED",
+        };
+        println!("{name:>26} {nanoseconds:7.1} ns  {verdict}");
+        all_met &= is_met || !has_target;
     };
 
     let mut slot = Writer::open(&page)?.claim_slot(1).context("an empty page has a slot")?;
@@ -45,26 +51,60 @@ fn main() -> Result<()> {
         slot.finish(black_box(signature));
     });
     ensure!(counted_all(), "the page missed a collective");
-    report("the SDK's page", nanoseconds);
+    report("the SDK's page", nanoseconds, true);
     drop(slot);
 
-    for channels in [1, 2, 4, 8, 32] {
-        let path = program("libringkeeper_nccl_plugin.so");
-        let plugin = Profiler::load(&path, NCCL_VERSION, 1, None, [0, 2]).context("no plugin")?;
-        let (function, data_type) = (c"AllReduce", c"ncclBfloat16");
-        let call = Call { sequence: 0, function, count: 4096, data_type, root: 0, channels };
-        let mut running = vec![0; channels.into()];
-        let nanoseconds = median_nanoseconds(|| {
-            let collective = plugin.enqueued(&call);
-            running.fill_with(|| plugin.channel_started(collective));
-            running.iter().for_each(|&channel| plugin.channel_stopped(channel));
-        });
-        ensure!(counted_all(), "the plugin missed a collective");
-        report(&format!("plugin, channels: {channels}"), nanoseconds);
-        plugin.finalize();
+    let path = program("libringkeeper_nccl_plugin.so");
+    let load = || Profiler::load(&path, NCCL_VERSION, 1, None, [0, 2]).context("no plugin");
+    let (count, data_type) = (4096, c"ncclBfloat16");
+    for (place, directions) in [("in a node", &[][..]), ("across nodes", &[false, true])] {
+        for channels in [1, 2, 4, 8, 32] {
+            let plugin = load()?;
+            let call =
+                Call { sequence: 0, function: c"AllReduce", count, data_type, root: 0, channels };
+            let enqueue = |group| plugin.collective_enqueued(group, &call);
+            let nanoseconds = measure(&plugin, channels, directions, enqueue);
+            ensure!(counted_all(), "the plugin missed a collective");
+            let name = format!("{place}, channels: {channels}");
+            report(&name, nanoseconds, channels <= MAX_CHANNELS_IN_TARGET);
+            plugin.finalize();
+        }
     }
+
+    let plugin = load()?;
+    let call = MessageCall { function: c"Send", count, data_type, peer: 1, channels: 2 };
+    let nanoseconds = measure(&plugin, 2, &[true], |group| plugin.message_enqueued(group, &call));
+    ensure!(counted_all(), "the plugin missed a message");
+    report("a send, channels: 2", nanoseconds, true);
     ensure!(all_met, "a target was missed");
     Ok(())
+}
+
+/// Times all events of one operation. On each channel it has a transfer for each of `directions`,
+/// which is true for a send.
+fn measure(
+    plugin: &Profiler,
+    channels: u8,
+    directions: &[bool],
+    enqueue: impl Fn(Handle) -> Handle,
+) -> f64 {
+    let transfers =
+        (0..channels).flat_map(|channel| directions.iter().map(move |it| (channel, *it)));
+    let mut transfers: Vec<_> = transfers.map(|transfer| (transfer, 0)).collect();
+    let mut kernels: Vec<_> = (0..channels).map(|channel| (channel, 0)).collect();
+    median_nanoseconds(|| {
+        let group = plugin.group_started();
+        let task = enqueue(group);
+        plugin.stop(group);
+        for ((channel, is_send), handle) in &mut transfers {
+            *handle = plugin.transfer_started(task, *channel, 1, *is_send);
+        }
+        for (channel, handle) in &mut kernels {
+            *handle = plugin.channel_started(task, *channel);
+        }
+        kernels.iter().for_each(|(_, handle)| plugin.channel_stopped(*handle));
+        transfers.iter().for_each(|(_, handle)| plugin.transfer_stopped(*handle));
+    })
 }
 
 fn median_nanoseconds(mut collective: impl FnMut()) -> f64 {

@@ -17,7 +17,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::slice;
 
-use stream::Stream;
+use stream::{Graph, Stream};
 
 type Status = c_int;
 const SUCCESS: Status = 0;
@@ -118,7 +118,53 @@ extern "C" fn cuLaunchHostFunc(stream: &Stream, run: extern "C" fn(usize), data:
     SUCCESS
 }
 
-/// How those kernels reach device memory. The real driver has no such function.
+/// How the stand-in NCCL captures its work on the host, which the real one does on a stream of its
+/// own. The real driver has no such function.
+#[unsafe(no_mangle)]
+extern "C" fn standInCaptureOnSideBranch(stream: &Stream, run: extern "C" fn(usize), data: usize) {
+    stream.capture_on_side_branch(move || run(data));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamIsCapturing(stream: &Stream, status: &mut c_int) -> Status {
+    answer(status, stream.is_capturing().into())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamBeginCapture_v2(stream: &Stream, _mode: c_int) -> Status {
+    in_context(|| stream.begin_capture())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamEndCapture(stream: &Stream, graph: &mut *mut Graph) -> Status {
+    in_context(|| *graph = Box::into_raw(Box::new(stream.end_capture())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphInstantiateWithFlags(
+    executable: &mut *mut Graph,
+    graph: &Graph,
+    _flags: u64,
+) -> Status {
+    in_context(|| *executable = Box::into_raw(Box::new(graph.clone())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphLaunch(executable: &Graph, stream: &Stream) -> Status {
+    in_context(|| stream.launch(executable.clone()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphDestroy(_graph: Box<Graph>) -> Status {
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphExecDestroy(_executable: Box<Graph>) -> Status {
+    SUCCESS
+}
+
+/// How NCCL's kernels reach device memory. The real driver has no such function.
 #[unsafe(no_mangle)]
 pub extern "C" fn standInHostPointer(address: u64, bytes: usize) -> *mut u8 {
     memory::with(address, bytes, <[u8]>::as_mut_ptr)

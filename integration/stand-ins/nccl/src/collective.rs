@@ -21,6 +21,17 @@ const FLOAT16: c_int = 6;
 const FLOAT32: c_int = 7;
 const BFLOAT16: c_int = 9;
 
+/// The name and width of a data type.
+pub fn element(data_type: c_int) -> (&'static CStr, usize) {
+    match data_type {
+        UINT8 => (c"ncclInt8", 1),
+        FLOAT16 => (c"ncclFloat16", 2),
+        FLOAT32 => (c"ncclFloat32", 4),
+        BFLOAT16 => (c"ncclBfloat16", 2),
+        other => panic!("the stand-in has no data type {other}"),
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Collective {
     pub function: Function,
@@ -32,15 +43,8 @@ pub struct Collective {
 }
 
 impl Collective {
-    /// Its elements' name and width.
     pub fn element(&self) -> (&'static CStr, usize) {
-        match self.data_type {
-            UINT8 => (c"ncclInt8", 1),
-            FLOAT16 => (c"ncclFloat16", 2),
-            FLOAT32 => (c"ncclFloat32", 4),
-            BFLOAT16 => (c"ncclBfloat16", 2),
-            other => panic!("the stand-in has no data type {other}"),
-        }
+        element(self.data_type)
     }
 
     /// Equal on ranks whose kernels can meet.

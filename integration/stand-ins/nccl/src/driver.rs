@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use libloading::Library;
 
 pub type Stream = usize;
+pub type Node = Box<dyn Fn() + Send + Sync>;
 type Kernel = Box<dyn FnOnce() + Send>;
 
 fn function<F: Copy>(name: &str) -> F {
@@ -27,6 +28,24 @@ pub fn enqueue(stream: Stream, kernel: impl FnOnce() + Send + 'static) {
     }
     type Launch = extern "C" fn(Stream, extern "C" fn(Box<Kernel>), Box<Kernel>) -> i32;
     function::<Launch>("cuLaunchHostFunc")(stream, run, Box::new(Box::new(kernel)));
+}
+
+pub fn is_capturing(stream: Stream) -> bool {
+    let mut status = 0;
+    function::<extern "C" fn(Stream, &mut i32) -> i32>("cuStreamIsCapturing")(stream, &mut status);
+    status != 0
+}
+
+/// Adds work to the graph that `stream` is capturing. At each replay, the host's work for all of a
+/// graph's kernels runs when the graph starts.
+pub fn capture(stream: Stream, on_host: Node, kernel: Node) {
+    extern "C" fn run(node: &Node) {
+        node();
+    }
+    type Launch = extern "C" fn(Stream, extern "C" fn(&Node), &Node);
+    for (symbol, node) in [("standInCaptureOnSideBranch", on_host), ("cuLaunchHostFunc", kernel)] {
+        function::<Launch>(symbol)(stream, run, Box::leak(Box::new(node)));
+    }
 }
 
 pub fn read(address: u64, bytes: usize) -> Vec<u8> {

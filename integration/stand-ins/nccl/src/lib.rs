@@ -1,13 +1,15 @@
 //! A stand-in for `libnccl.so.2`, for tests. It moves real bytes between processes over loopback.
 //!
 //! Like the real one, it hangs on a peer that is frozen or in another collective, returns "in
-//! progress", leaves garbage after an abort, calls the plugins and answers RAS. A call that
+//! progress", leaves garbage after an abort, can be captured in a graph, calls the plugins and
+//! answers RAS. Ranks whose `NCCL_HOSTID` differs count as being on different nodes. A call that
 //! breaks NCCL's rules panics, which ends the process.
 //!
 //! | variable | effect |
 //! |---|---|
 //! | `STAND_IN_NCCL_VERSION` | the version code, which also picks the plugin's interface; 23007 |
 //! | `STAND_IN_NCCL_HANG_IN_ABORT` | a file: the abort that manages to remove it never returns |
+//! | `STAND_IN_NCCL_CUT` | a file: while it exists, no kernel or transfer ends |
 //! | `STAND_IN_NCCL_LOSES_A_TERM` | an all-reduce leaves out rank 0, and reports success |
 
 #![allow(non_snake_case, reason = "the names are nccl.h's")]
@@ -16,10 +18,13 @@ mod collective;
 mod communicator;
 mod driver;
 mod mesh;
+mod plan;
 mod profiler;
 mod ras;
+mod reporter;
 mod tuner;
 
+use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::{env, ptr};
 
@@ -27,6 +32,7 @@ use collective::{Collective, Function};
 use communicator::Communicator;
 use driver::Stream;
 use mesh::UniqueId;
+use plan::{Message, Task};
 
 type Status = c_int;
 const SUCCESS: Status = 0;
@@ -48,6 +54,17 @@ struct Config {
     blocking: c_int,
     _between: [c_int; 7],
     name: *const c_char,
+}
+
+/// The calls that a thread has made since `ncclGroupStart`.
+#[derive(Default)]
+struct Group {
+    depth: usize,
+    launches: Vec<(Comm, Stream, Vec<Task>)>,
+}
+
+thread_local! {
+    static GROUP: RefCell<Group> = RefCell::default();
 }
 
 fn version() -> c_int {
@@ -148,7 +165,8 @@ macro_rules! collective {
         ) -> Status {
             $(assert_eq!($op, 0, "the stand-in only sums");)?
             let function = Function::$function;
-            comm.launch(Collective { function, from, to, count, data_type, root: 0 }, stream)
+            let collective = Collective { function, from, to, count, data_type, root: 0 };
+            call(comm, stream, Task::Collective(collective))
         }
     };
 }
@@ -167,5 +185,55 @@ extern "C" fn ncclBroadcast(
     stream: Stream,
 ) -> Status {
     let function = Function::Broadcast;
-    comm.launch(Collective { function, from, to, count, data_type, root }, stream)
+    call(comm, stream, Task::Collective(Collective { function, from, to, count, data_type, root }))
+}
+
+macro_rules! point_to_point {
+    ($symbol:ident, $task:ident) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $symbol(
+            address: u64,
+            count: usize,
+            data_type: c_int,
+            peer: c_int,
+            comm: Comm,
+            stream: Stream,
+        ) -> Status {
+            let (element, peer) = (collective::element(data_type), peer as usize);
+            if peer >= comm.size {
+                return INVALID_ARGUMENT;
+            }
+            call(comm, stream, Task::$task(Message { address, count, element, peer }))
+        }
+    };
+}
+point_to_point!(ncclSend, Send);
+point_to_point!(ncclRecv, Receive);
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGroupStart() -> Status {
+    GROUP.with_borrow_mut(|group| group.depth += 1);
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGroupEnd() -> Status {
+    let launches = GROUP.with_borrow_mut(|group| {
+        group.depth = group.depth.checked_sub(1).expect("a group to end");
+        if group.depth == 0 { std::mem::take(&mut group.launches) } else { Vec::new() }
+    });
+    let statuses = launches.into_iter().map(|(comm, stream, tasks)| comm.launch(tasks, stream));
+    statuses.reduce(|first, next| if first == SUCCESS { next } else { first }).unwrap_or(SUCCESS)
+}
+
+/// Every call is a group, of its own if no other is open.
+fn call(comm: Comm, stream: Stream, task: Task) -> Status {
+    ncclGroupStart();
+    GROUP.with_borrow_mut(|Group { launches, .. }| {
+        match launches.iter_mut().find(|(other, ..)| ptr::eq(*other, comm)) {
+            Some((.., tasks)) => tasks.push(task),
+            None => launches.push((comm, stream, vec![task])),
+        }
+    });
+    ncclGroupEnd()
 }

@@ -1,11 +1,13 @@
 //! The ranks' connections. They have no timeout and no keep-alive, so only an abort ends a wait.
 
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, SystemTime};
-use std::{array, thread};
+use std::{array, env, thread};
 
 use crate::{INVALID_USAGE, REMOTE_ERROR, Status};
 
@@ -24,23 +26,31 @@ pub struct Card {
     pub size: usize,
     pub pid: u32,
     pub ras_port: u16,
+    /// A hash of `NCCL_HOSTID`.
+    pub host: u32,
     mesh_port: u16,
     version: u32,
 }
 
 /// A collective's tag, and the sender's bytes.
 type Frame = (u64, Vec<u8>);
+/// The tag of a send's frame, which no collective has.
+const MESSAGE: u64 = u64::MAX;
 
 pub struct Mesh {
     pub cards: Vec<Card>,
     /// By rank; `None` for our own.
     links: Vec<Option<Link>>,
+    sent_to_self: Mutex<VecDeque<Vec<u8>>>,
 }
 
 struct Link {
     socket: TcpStream,
-    inbox: Mutex<mpsc::Receiver<Frame>>,
+    inbox: Inbox,
+    messages: Inbox,
 }
+
+struct Inbox(Mutex<mpsc::Receiver<Frame>>);
 
 pub fn listen() -> io::Result<(TcpListener, u16)> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -80,20 +90,20 @@ fn introduce(listener: &TcpListener) -> io::Result<()> {
 }
 
 impl Card {
-    const BYTES: usize = 24;
+    const BYTES: usize = 28;
 
     fn to_bytes(self) -> Vec<u8> {
         let ports = [self.ras_port, self.mesh_port].map(u32::from);
-        let words =
-            [self.rank as u32, self.size as u32, self.pid, ports[0], ports[1], self.version];
+        let [rank, size] = [self.rank, self.size].map(|n| n as u32);
+        let words = [rank, size, self.pid, ports[0], ports[1], self.version, self.host];
         words.map(u32::to_le_bytes).concat()
     }
 
     fn from_bytes(bytes: &[u8]) -> Self {
-        let [rank, size, pid, ras_port, mesh_port, version] =
+        let [rank, size, pid, ras_port, mesh_port, version, host] =
             array::from_fn(|index| u32::from_le_bytes(bytes.as_chunks().0[index]));
         let (ras_port, mesh_port) = (ras_port as u16, mesh_port as u16);
-        Self { rank: rank as usize, size: size as usize, pid, ras_port, mesh_port, version }
+        Self { rank: rank as usize, size: size as usize, pid, ras_port, host, mesh_port, version }
     }
 }
 
@@ -108,10 +118,13 @@ impl Mesh {
         let (listener, mesh_port) = listen().map_err(gone)?;
         let (pid, version) = (std::process::id(), crate::version() as u32);
         let root = Link::new(call(id.hash() as u16).map_err(gone)?);
-        let card = Card { rank, size, pid, ras_port, mesh_port, version };
+        let mut host = DefaultHasher::new();
+        env::var_os("NCCL_HOSTID").hash(&mut host);
+        let card =
+            Card { rank, size, pid, ras_port, host: host.finish() as u32, mesh_port, version };
         send(&root.socket, 0, &card.to_bytes()).map_err(gone)?;
         let cards: Vec<_> =
-            root.next(aborted)?.1.chunks(Card::BYTES).map(Card::from_bytes).collect();
+            root.inbox.next(aborted)?.1.chunks(Card::BYTES).map(Card::from_bytes).collect();
         if cards.iter().any(|card| card.version != version) {
             return Err(INVALID_USAGE);
         }
@@ -127,14 +140,14 @@ impl Mesh {
             match listener.accept() {
                 Ok((socket, _)) => {
                     let link = Link::new(socket);
-                    let (peer, _) = link.next(aborted)?;
+                    let (peer, _) = link.inbox.next(aborted)?;
                     links[peer as usize] = Some(link);
                 }
                 Err(_) if aborted.load(SeqCst) => return Err(REMOTE_ERROR),
                 Err(_) => thread::sleep(GLANCE),
             }
         }
-        Ok(Self { cards, links })
+        Ok(Self { cards, links, sent_to_self: Mutex::default() })
     }
 
     /// Every rank's bytes. `None` if some rank is in another collective.
@@ -148,10 +161,26 @@ impl Mesh {
             send(&link.socket, tag, &own).map_err(|_| REMOTE_ERROR)?;
         }
         let frame = |link: &Option<Link>| {
-            link.as_ref().map_or_else(|| Ok((tag, own.clone())), |link| link.next(aborted))
+            link.as_ref().map_or_else(|| Ok((tag, own.clone())), |link| link.inbox.next(aborted))
         };
         let frames = self.links.iter().map(frame).collect::<Result<Vec<_>, _>>()?;
         Ok(frames.into_iter().map(|(theirs, bytes)| (theirs == tag).then_some(bytes)).collect())
+    }
+
+    /// As a small message does in NCCL, this returns before the peer has asked for it.
+    pub fn send(&self, peer: usize, bytes: Vec<u8>) -> Result<(), Status> {
+        let Some(link) = &self.links[peer] else {
+            self.sent_to_self.lock().unwrap().push_back(bytes);
+            return Ok(());
+        };
+        send(&link.socket, MESSAGE, &bytes).map_err(|_| REMOTE_ERROR)
+    }
+
+    pub fn receive(&self, peer: usize, aborted: &AtomicBool) -> Result<Vec<u8>, Status> {
+        match &self.links[peer] {
+            Some(link) => Ok(link.messages.next(aborted)?.1),
+            None => self.sent_to_self.lock().unwrap().pop_front().ok_or(INVALID_USAGE),
+        }
     }
 
     pub fn hang_up(&self) {
@@ -164,15 +193,20 @@ impl Mesh {
 impl Link {
     fn new(socket: TcpStream) -> Self {
         let _ = socket.set_nodelay(true);
-        let (deliver, inbox) = mpsc::channel();
+        let [(to_inbox, inbox), (to_messages, messages)] = [(); 2].map(|()| mpsc::channel());
+        let deliver = move |frame: Frame| {
+            if frame.0 == MESSAGE { &to_messages } else { &to_inbox }.send(frame)
+        };
         let reader = socket.try_clone().expect("a descriptor");
-        thread::spawn(move || while receive(&reader).is_ok_and(|it| deliver.send(it).is_ok()) {});
-        Self { socket, inbox: Mutex::new(inbox) }
+        thread::spawn(move || while receive(&reader).is_ok_and(|it| deliver(it).is_ok()) {});
+        Self { socket, inbox: Inbox(inbox.into()), messages: Inbox(messages.into()) }
     }
+}
 
+impl Inbox {
     fn next(&self, aborted: &AtomicBool) -> Result<Frame, Status> {
         loop {
-            match self.inbox.lock().unwrap().recv_timeout(GLANCE) {
+            match self.0.lock().unwrap().recv_timeout(GLANCE) {
                 Ok(frame) => return Ok(frame),
                 Err(mpsc::RecvTimeoutError::Timeout) if !aborted.load(SeqCst) => {}
                 Err(_) => return Err(REMOTE_ERROR),
