@@ -94,6 +94,48 @@ fn a_missing_image_is_pulled_and_sigterm_reaches_the_program() {
 }
 
 #[test]
+fn io_uring_is_allowed_by_its_key_and_other_calls_stay_refused() {
+    let perl = std::path::PathBuf::from("/usr/bin/perl");
+    // These are `io_uring_setup` and `pidfd_getfd`, whose arguments the kernel refuses.
+    let script = r#"for (425, 438) { syscall($_, -1, 0, 0); print "call $_: ", $! + 0, "\n" }"#;
+    let outside = std::process::Command::new(&perl).args(["-e", script]).output().unwrap().stdout;
+    let outside = String::from_utf8(outside).unwrap();
+    let (io_uring, other) = outside.trim().split_once('\n').unwrap();
+    assert_eq!(other, "call 438: 9", "without a filter the error is EBADF");
+
+    let (image, lab) = (Image::import(&[perl]), Lab::new());
+    let job = contained(&format!("command = {}", json!(["/perl", "-e", script])), &image);
+    let mut up = lab.up(&(job + "mounts = ['/usr/bin/perl:/perl:ro']\nio_uring = true"));
+    assert_eq!(up.await_exit(), Some(0), "{}", up.terminal());
+    for line in [io_uring, "call 438: 1"] {
+        assert!(up.terminal().contains(&format!("{line}\n")), "{}", up.terminal());
+    }
+}
+
+#[test]
+fn a_cache_is_kept_to_its_limit_when_a_run_starts_and_not_at_a_restart() {
+    let (image, lab) = (Image::import(&[program("supervisor")]), Lab::new());
+    let cache = lab.home().join("cache/cached");
+    let fill = |name: &str, size| {
+        fs::create_dir_all(cache.join(name)).unwrap();
+        fs::write(cache.join(name).join("kernel"), vec![0; size]).unwrap();
+    };
+    let kept = || ["triton", "vllm"].map(|name| cache.join(name).exists());
+    fill("triton", 1000);
+    fill("vllm", 2 << 20);
+    let job = contained("name = 'cached'\ncommand = ['sleep', '600']", &image);
+    let up = lab.up(&(job + "cache_limit = '1MiB'"));
+    let pid = lab.await_running_after(0).pids()[0];
+    up.await_text("removed 2 MiB");
+    assert_eq!(kept(), [true, false]);
+
+    fill("vllm", 2 << 20);
+    kill(pid);
+    lab.await_running_after(1);
+    assert_eq!(kept(), [true, true]);
+}
+
+#[test]
 fn the_images_entrypoint_runs_only_if_asked_for() {
     let (image, lab) = (Image::import(&[]), Lab::new());
     let mut up = lab.up(&(contained("command = ['word']", &image) + "entrypoint = 'image'"));

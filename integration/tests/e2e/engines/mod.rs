@@ -4,6 +4,7 @@
 //! tests in `real_engines` run vLLM and SGLang themselves.
 
 mod agents;
+mod fast_load;
 mod llama_cpp;
 mod stand_ins;
 mod start_phases;
