@@ -20,8 +20,8 @@ fn abort_and_re_form() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn plugin_and_ras() {
-    plugin::plugin_and_ras_name_the_stuck_rank(Gpus::Real);
+fn the_plugin() {
+    plugin::names_the_stuck_rank_and_restarts(Gpus::Real);
 }
 
 #[test]

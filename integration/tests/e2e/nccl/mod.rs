@@ -5,6 +5,7 @@ mod llm;
 mod loading;
 mod mixed_rings;
 mod plugin;
+mod real_loader;
 mod sdk;
 
 use std::fs;

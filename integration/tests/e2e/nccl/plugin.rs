@@ -1,4 +1,4 @@
-//! A C program that knows nothing of us, seen through the plugin and RAS.
+//! A C program that knows nothing of us, seen through the plugin.
 
 use std::fs;
 use std::process::Command;
@@ -8,6 +8,8 @@ use ringkeeper_integration::process::freeze;
 use ringkeeper_integration::{Lab, Up, repository, wait_for};
 
 use super::{Gpus, SHORT_TIMEOUTS, has_evidence, stand_ins};
+
+const ALL_REDUCE: &str = "all-reduce of 256 f32";
 
 /// Compiles it against NVIDIA's own headers, which holds the stand-ins to the real interfaces.
 fn compile(lab: &Lab) {
@@ -31,24 +33,24 @@ fn compile(lab: &Lab) {
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
 }
 
-/// `more` goes on from the job's `[env]` table.
-fn start(gpus: Gpus, more: &str) -> (Up, Lab, Job) {
+/// Starts three ranks. `more` goes on from the job's `[env]` table.
+pub(super) fn start(gpus: Gpus, more: &str) -> (Up, Lab, Job) {
+    start_ranks(gpus, 3, more)
+}
+
+fn start_ranks(gpus: Gpus, ranks: u32, more: &str) -> (Up, Lab, Job) {
     let lab = Lab::new();
     compile(&lab);
-    let up = lab.up(&format!("{}{more}\n{SHORT_TIMEOUTS}", gpus.job(&lab, "exec ./program")));
-    await_summing(&lab, 1);
+    let job = crate::shell_job(ranks, "exec ./program") + &gpus.environment(&lab);
+    let up = lab.up(&format!("{job}{more}"));
+    await_summing(&lab, ranks);
     let job = lab.await_running_after(0);
     (up, lab, job)
 }
 
-fn await_summing(lab: &Lab, rings: usize) {
-    let have_summed = || lab.logs().matches("is summing").count() >= 3 * rings;
+fn await_summing(lab: &Lab, times: u32) {
+    let have_summed = || lab.logs().matches("is summing").count() >= times as usize;
     wait_for("all ranks to sum", || have_summed().then_some(()));
-}
-
-fn await_ras(lab: &Lab) -> Incident {
-    let has_ras = |it: &Incident| it.evidence.iter().any(|line| line.starts_with("RAS"));
-    wait_for("an incident with RAS's report", || lab.faults().into_iter().find(has_ras))
 }
 
 fn is_loaded(job: &Job) -> bool {
@@ -56,35 +58,97 @@ fn is_loaded(job: &Job) -> bool {
     maps.contains("libringkeeper_nccl_plugin.so")
 }
 
-fn names_the_stuck_rank(gpus: Gpus, more: &str) -> (Up, Lab) {
-    let (up, lab, job) = start(gpus, more);
+/// Runs a story of the program on a version of NCCL, writes the file `fault`, and returns the first
+/// incident with the job as it was.
+fn incident_of(story: &str, version: u32, nodes: Nodes, fault: &str) -> (Incident, Job) {
+    let host = match nodes {
+        Nodes::One => "node",
+        Nodes::OnePerRank => "node-{rank}",
+    };
+    let more = format!(
+        "STORY = '{story}'\nNCCL_HOSTID = '{host}'\nSTAND_IN_NCCL_VERSION = '{version}'\n\
+         STAND_IN_NCCL_CUT = 'cut'\n{SHORT_TIMEOUTS}"
+    );
+    let ranks = if story == "pipeline" { 4 } else { 3 };
+    let (_up, lab, job) = start_ranks(Gpus::StandIns, ranks, &more);
+    lab.write(fault, "");
+    let first = || lab.faults().into_iter().min_by_key(|incident| incident.id);
+    (wait_for("a verdict", first), job)
+}
+
+/// Where NCCL believes the ranks to be, which decides whether it reports transfers.
+enum Nodes {
+    One,
+    OnePerRank,
+}
+
+#[track_caller]
+fn assert_rank_1_is_stuck((incident, job): (Incident, Job), evidence: &str) {
+    assert_eq!(incident.blame(), ("rank-stuck", vec![(1, job.pids()[1])]), "{incident:?}");
+    assert!(has_evidence(&incident, evidence), "{incident:?}");
+}
+
+pub fn names_the_stuck_rank_and_restarts(gpus: Gpus) {
+    let (_up, lab, job) = start(gpus, SHORT_TIMEOUTS);
     assert!(is_loaded(&job));
     lab.write("stuck-1", "");
-    await_summing(&lab, 2);
-
+    await_summing(&lab, 6);
     let [incident] = &lab.faults()[..] else { panic!("{:?}", lab.faults()) };
-    assert_eq!(incident.blame(), ("rank-stuck", vec![(1, job.pids()[1])]));
-    assert!(has_evidence(incident, "all-reduce of 256 f32"), "{incident:?}");
-    (up, lab)
-}
-
-pub fn plugin_and_ras_name_the_stuck_rank(gpus: Gpus) {
-    let (_up, lab) = names_the_stuck_rank(gpus, "");
-    let incident = await_ras(&lab);
-    let names_it = |line: &String| line.starts_with("RAS") && line.contains("rank 1");
-    assert!(incident.evidence.iter().any(names_it), "{incident:?}");
+    assert_rank_1_is_stuck((incident.clone(), job), ALL_REDUCE);
 }
 
 #[test]
-fn the_plugin_names_the_stuck_rank_and_ras_agrees() {
-    plugin_and_ras_name_the_stuck_rank(Gpus::StandIns);
+fn the_plugin_names_the_stuck_rank_and_all_restart() {
+    names_the_stuck_rank_and_restarts(Gpus::StandIns);
 }
 
 #[test]
-fn the_plugin_speaks_the_interfaces_of_older_nccls() {
-    for version in [22606, 22707, 22809] {
-        names_the_stuck_rank(Gpus::StandIns, &format!("STAND_IN_NCCL_VERSION = '{version}'"));
-    }
+fn the_stuck_rank_is_named_under_graph_replay() {
+    assert_rank_1_is_stuck(incident_of("replay", 22707, Nodes::OnePerRank, "stuck-1"), ALL_REDUCE);
+}
+
+#[test]
+fn the_stuck_rank_is_named_once_graphs_and_eager_calls_have_mixed() {
+    assert_rank_1_is_stuck(incident_of("mixed", 22809, Nodes::One, "stuck-1"), ALL_REDUCE);
+}
+
+#[test]
+fn the_stuck_rank_is_named_after_an_all_to_all() {
+    assert_rank_1_is_stuck(incident_of("all-to-all", 22606, Nodes::One, "stuck-1"), ALL_REDUCE);
+}
+
+#[test]
+fn the_root_of_a_broadcast_is_named() {
+    let incident = incident_of("broadcast", 23102, Nodes::One, "stuck-1");
+    assert_rank_1_is_stuck(incident, "broadcast of 256 f32 from rank 1");
+}
+
+#[test]
+fn a_rank_that_waits_in_a_receive_is_not_blamed() {
+    let incident = incident_of("pipeline", 22907, Nodes::OnePerRank, "stuck-1");
+    assert_rank_1_is_stuck(incident, "waiting for");
+}
+
+#[test]
+fn the_stuck_stage_of_a_pure_pipeline_is_named() {
+    assert_rank_1_is_stuck(incident_of("chain", 22606, Nodes::OnePerRank, "stuck-1"), "in receive");
+}
+
+#[test]
+fn a_stuck_gpu_is_named_while_its_host_spins() {
+    let incident = incident_of("", 23203, Nodes::OnePerRank, "gpu-stuck-1");
+    assert_rank_1_is_stuck(incident, "its GPU has not reached");
+}
+
+#[test]
+fn nobody_is_blamed_when_all_ranks_wait_for_the_network() {
+    let (incident, _) = incident_of("mixed", 23007, Nodes::OnePerRank, "cut");
+    assert_eq!(incident.blame(), ("job-stalled", vec![]), "{incident:?}");
+    assert!(has_evidence(&incident, "rank 2 waits in collective"), "{incident:?}");
+}
+
+#[test]
+fn an_nccl_that_reports_no_kernels_is_warned_of() {
     for version in [22304, 22501] {
         let (_up, lab, _) = start(Gpus::StandIns, &format!("STAND_IN_NCCL_VERSION = '{version}'"));
         assert!(lab.logs().contains("that takes NCCL 2.26 or newer"));
@@ -93,9 +157,9 @@ fn the_plugin_speaks_the_interfaces_of_older_nccls() {
 
 #[test]
 fn a_frozen_rank_is_named_and_all_restart() {
-    let (_up, lab, job) = start(Gpus::StandIns, "");
+    let (_up, lab, job) = start(Gpus::StandIns, SHORT_TIMEOUTS);
     freeze(job.pids()[2]);
-    await_summing(&lab, 2);
+    await_summing(&lab, 6);
     let [incident] = &lab.faults()[..] else { panic!("{:?}", lab.faults()) };
     assert_eq!(incident.blame(), ("rank-frozen", vec![(2, job.pids()[2])]));
 }

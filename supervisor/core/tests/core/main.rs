@@ -6,6 +6,7 @@ mod evidence;
 mod harness;
 mod history;
 mod job_file;
+mod nccl_waits;
 mod nodes;
 mod outages;
 mod patience;
