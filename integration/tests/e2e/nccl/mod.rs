@@ -5,7 +5,9 @@ mod llm;
 mod loading;
 mod mixed_rings;
 mod plugin;
+mod ras;
 mod real_loader;
+mod real_ras;
 mod sdk;
 
 use std::fs;
