@@ -8,6 +8,7 @@ mod cluster_check;
 mod link_matrix;
 pub mod node_check;
 mod single_points;
+mod start_time;
 
 use std::time::Duration;
 
@@ -59,6 +60,7 @@ pub async fn check(
     general.extend(matrix.checks());
     if !only_here {
         general.extend(single_points::list(&settings, status.as_ref(), spec));
+        general.extend(start_time::check(&ringkeeper_machine::client(home), spec).await);
     }
     checks.extend(general);
     Ok((checks, matrix))
