@@ -3,6 +3,7 @@
 pub mod engines;
 pub mod http;
 pub mod llama_cpp;
+pub mod spares;
 mod stream;
 
 use std::fs;
