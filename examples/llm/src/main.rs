@@ -19,6 +19,7 @@ mod text;
 use std::process::ExitCode;
 
 use clap::Parser;
+use ringkeeper_worker::Device;
 
 /// A tensor-parallel Llama server that survives the loss of any rank.
 #[derive(Parser)]
@@ -31,6 +32,8 @@ enum Command {
     },
     /// Run one rank of the server. `supervisor up` starts them all.
     Serve(serve::Options),
+    /// Check the GPU kernel against the CPU, as a rank does when it starts.
+    CheckGpu,
 }
 
 fn main() -> ExitCode {
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Fetch { model } => hub::fetch(&model).map(drop),
         Command::Serve(options) => serve::serve(options),
+        Command::CheckGpu => check_gpu(),
     };
     outcome.map_or_else(
         |error| {
@@ -47,4 +51,8 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+fn check_gpu() -> anyhow::Result<()> {
+    kernels::Gpu::open(&Device::for_this_rank()?).map(drop)
 }

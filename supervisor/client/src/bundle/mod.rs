@@ -10,7 +10,8 @@ use ringkeeper_host::{Home, api_keys};
 use ringkeeper_proto::operator::{Description, Incident};
 use serde_json::{Value, json};
 
-use self::redact::{REMOVED, Redactor};
+use self::redact::REMOVED;
+pub use self::redact::Redactor;
 use crate::logs::{RemoteNodes, RunLogs};
 use crate::{Answer, Client, Failure};
 

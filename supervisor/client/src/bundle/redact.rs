@@ -24,13 +24,21 @@ const SHAPES: [&str; 7] = [
     r"(^|\s|\\n)[A-Za-z0-9+/]{64,}={0,2}",
 ];
 
+/// Removes the secrets that it has been told of, and whatever looks like one.
 pub struct Redactor {
     known: BTreeSet<String>,
     name: Regex,
     shapes: [Regex; SHAPES.len()],
 }
 
+impl Default for Redactor {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Redactor {
+    /// A redactor that knows no secret yet.
     pub fn new() -> Self {
         let compile = |pattern: &str| {
             Regex::new(&pattern.replace("NAME", NAME)).expect("the patterns are tested")
@@ -77,6 +85,7 @@ impl Redactor {
         }
     }
 
+    /// Removes the secrets from every text in a document.
     pub fn redact(&self, value: &mut Value) {
         match value {
             Value::String(text) => *text = self.clean(text),
@@ -104,7 +113,8 @@ impl Redactor {
         }
     }
 
-    fn clean(&self, text: &str) -> String {
+    /// The text without its secrets.
+    pub fn clean(&self, text: &str) -> String {
         // In reverse order, a secret is removed before any shorter one that it starts with.
         let text =
             self.known.iter().rev().fold(strip_escapes(text), |text, it| text.replace(it, "\0"));
