@@ -13,7 +13,8 @@ use ringkeeper_torchrun as run;
 
 use crate::commands::{
     alerts, baseline, check, checkpoint, completions, doctor, down, drain, drill, exec, explain,
-    hold, incidents, init, invite, join, leave, logs, service, status, task_handler, tune, up,
+    hold, incidents, init, invite, join, leave, logs, selftest, service, status, task_handler,
+    tune, up,
 };
 
 /// Keeps multi-node GPU jobs running: sees any fault in bounded time, names the culprit, and goes
@@ -65,6 +66,8 @@ enum Command {
     Drill(drill::Args),
     /// Check the machines and the links between them
     Doctor(doctor::Args),
+    /// Check Ringkeeper itself on the GPUs of this machine or its cluster
+    Selftest(selftest::Args),
     /// Diagnose logs and RAS output
     Explain(explain::Args),
     /// Measure the fabric's bandwidth, or import a run of nccl-tests
@@ -85,6 +88,8 @@ enum Command {
     Completions(completions::Args),
     #[command(flatten)]
     RunHelper(run::HelperCommand),
+    #[command(flatten)]
+    SelftestHelper(ringkeeper_selftest::HelperCommand),
     #[command(flatten)]
     Daemon(daemons::Command),
     #[command(flatten)]
@@ -116,6 +121,8 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Service(args) => block_on(service::run(&home()?, args)),
         Command::Drill(args) => block_on(drill::run(&home()?, args)),
         Command::Doctor(args) => block_on(doctor::run(&home()?, args)),
+        Command::Selftest(args) => block_on(selftest::run(&home()?, args)),
+        Command::SelftestHelper(helper) => helper.run(),
         Command::Explain(args) => explain::run(args),
         Command::Baseline(args) => block_on(baseline::run(&home()?, *args)),
         Command::Tune(args) => tune::run(args),

@@ -18,6 +18,7 @@ pub mod invite;
 pub mod join;
 pub mod leave;
 pub mod logs;
+pub mod selftest;
 pub mod service;
 pub mod shm_cleanup;
 pub mod status;

@@ -16,6 +16,8 @@ mod stream;
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::slice;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use stream::{Graph, Stream};
 
@@ -25,8 +27,16 @@ const INVALID_VALUE: Status = 1;
 const NO_DEVICE: Status = 100;
 const INVALID_CONTEXT: Status = 201;
 const NOT_READY: Status = 600;
+const ILLEGAL_ADDRESS: Status = 700;
 
 const GPUS: c_int = 8;
+
+/// The kernels that can be loaded: the example server's, and the selftest's illegal store.
+const LINEAR: usize = 1;
+const STORE: usize = 2;
+
+/// As on a GPU, an illegal address spoils the context for good.
+static HAS_FAULTED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static CONTEXT: Cell<usize> = const { Cell::new(0) };
@@ -40,6 +50,8 @@ fn answer<T>(place: &mut T, value: T) -> Status {
 fn in_context(call: impl FnOnce()) -> Status {
     if CONTEXT.get() == 0 {
         return INVALID_CONTEXT;
+    } else if HAS_FAULTED.load(SeqCst) {
+        return ILLEGAL_ADDRESS;
     }
     call();
     SUCCESS
@@ -227,12 +239,16 @@ unsafe extern "C" fn cuModuleGetFunction(
     name: *const c_char,
 ) -> Status {
     // SAFETY: the name is a C string.
-    if unsafe { CStr::from_ptr(name) } == c"linear" { answer(kernel, 1) } else { INVALID_VALUE }
+    match unsafe { CStr::from_ptr(name) }.to_bytes() {
+        b"linear" => answer(kernel, LINEAR),
+        b"store" => answer(kernel, STORE),
+        _ => INVALID_VALUE,
+    }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuLaunchKernel(
-    _kernel: usize,
+unsafe extern "C" fn cuLaunchKernel(
+    kernel: usize,
     grid_x: c_uint,
     grid_y: c_uint,
     _grid_z: c_uint,
@@ -241,11 +257,15 @@ extern "C" fn cuLaunchKernel(
     _block_z: c_uint,
     _shared_bytes: c_uint,
     stream: &Stream,
-    arguments: &[&u64; 6],
+    arguments: *const [&u64; 6],
 ) -> Status {
-    if block_x != 32 || grid_x == 0 || !(1..65536).contains(&grid_y) {
+    if kernel == STORE {
+        return in_context(|| HAS_FAULTED.store(true, SeqCst));
+    } else if block_x != 32 || grid_x == 0 || !(1..65536).contains(&grid_y) {
         return INVALID_VALUE;
     }
+    // SAFETY: the linear kernel is launched with its six arguments.
+    let arguments = unsafe { &*arguments };
     let (arguments, covers) =
         (arguments.map(|it| *it), [grid_x, grid_y * block_y].map(|n| n as usize));
     in_context(|| stream.enqueue(move || linear::run(arguments, covers)))
