@@ -28,15 +28,22 @@ pub fn model() -> &'static Path {
 
 /// Starts `examples/llama-cpp/job.toml` on a free port, with its cache in the lab.
 pub fn start(threads: u32) -> Server {
-    let lab = Lab::new();
+    start_in(Lab::new(), model(), threads)
+}
+
+/// Starts the example with another model's file, or in a lab that has run it before.
+pub fn start_in(lab: Lab, model: &Path, threads: u32) -> Server {
     let mut up = lab.command(["up"]);
     up.arg(repository("examples/llama-cpp/job.toml"));
-    let (model, cache) = (model().display(), lab.path("kv"));
+    let (model, cache) = (model.display(), lab.path("kv"));
     let vars = [format!("model={model}"), format!("cache={}", cache.display())];
     for var in vars.into_iter().chain(["port=0".into(), format!("threads={threads}")]) {
         up.arg("--var").arg(var);
     }
-    Server::of(lab.spawn(up), lab)
+    let up = lab.spawn(up);
+    // Until then, the newest job may be that of an earlier run.
+    up.await_text("starting llama-cpp");
+    Server::of(up, lab)
 }
 
 /// Asks for the one token that follows `prompt`.

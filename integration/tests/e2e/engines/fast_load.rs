@@ -71,12 +71,13 @@ fn the_loader_is_chosen_only_where_it_can_work_and_the_model_has_one_name_online
     let offline = "HF_HUB_OFFLINE = 1";
     let direct = format!("{by_folder} --load-format instanttensor");
     assert_eq!(completed(&lab, "serve a/b", offline), direct);
-    for kept in ["serve snapshot-main --load-format=auto", "serve a/b --revision not-cached"] {
-        assert_eq!(completed(&lab, kept, offline), kept);
-    }
+    let chosen = "serve snapshot-main --load-format=auto";
+    assert_eq!(completed(&lab, chosen, offline), chosen);
 
     fs::remove_file(lab.path("instanttensor.py")).unwrap();
     assert_eq!(completed(&lab, "serve a/b", offline), by_folder);
+    let missing = "serve a/b --revision not-cached";
+    assert_eq!(completed(&lab, missing, offline), missing);
 }
 
 /// Starts an engine's template with its weight daemon.

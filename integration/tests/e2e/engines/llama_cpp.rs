@@ -1,7 +1,10 @@
 //! Real llama.cpp with a real model.
 
+use std::fs;
+use std::time::SystemTime;
+
 use ringkeeper_integration::llm::{Server, llama_cpp};
-use ringkeeper_integration::process::kill;
+use ringkeeper_integration::process::{interrupt, kill};
 use ringkeeper_integration::{Lab, wait_for};
 
 use super::{kinds_of_faults, run_client};
@@ -30,8 +33,11 @@ fn the_official_clients_get_whole_answers_through_a_kill_and_a_freeze() {
 }
 
 #[test]
-fn a_saved_context_is_not_computed_again_after_a_restart() {
-    let server = llama_cpp::start(1);
+fn a_saved_context_outlives_a_restart_and_a_run_but_not_its_models_file() {
+    let lab = Lab::new();
+    let model = lab.path("model.gguf");
+    fs::copy(llama_cpp::model(), &model).unwrap();
+    let server = llama_cpp::start_in(lab, &model, 1);
     let prompt: String = (100..120).map(|number| format!(" {number},")).collect();
     let before = llama_cpp::next_token(&server, &prompt);
     llama_cpp::await_saved(&server, &before);
@@ -44,6 +50,18 @@ fn a_saved_context_is_not_computed_again_after_a_restart() {
     assert_eq!([cached(&before), cached(&after)], [Some(0), Some(99)]);
     assert_eq!(after["choices"], before["choices"]);
     assert_eq!(kinds_of_faults(&server), ["rank-exited"]);
+
+    let down_and_up = |mut server: Server| {
+        interrupt(server.up.pid());
+        assert_eq!(server.up.await_exit(), Some(0));
+        llama_cpp::start_in(server.lab, &model, 1)
+    };
+    let server = down_and_up(server);
+    assert_eq!(cached(&llama_cpp::next_token(&server, &prompt)), Some(99));
+    // A fine-tune that is copied over its base model has the same name and size.
+    fs::File::open(&model).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    let server = down_and_up(server);
+    assert_eq!(cached(&llama_cpp::next_token(&server, &prompt)), Some(0));
 }
 
 #[test]

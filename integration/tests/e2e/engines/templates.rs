@@ -13,6 +13,12 @@ fn template(engine: &str) -> String {
     fs::read_to_string(repository(&format!("supervisor/templates/{engine}.toml"))).unwrap()
 }
 
+/// A template that runs on the host, and is not ended by a lack of memory.
+pub(super) fn without_container(engine: &str) -> String {
+    let is_kept = |part: &&str| !part.contains("[container]") && !part.contains("[memory]");
+    template(engine).split("\n\n").filter(is_kept).collect::<Vec<_>>().join("\n\n")
+}
+
 fn spec(engine: &str, vars: &[(&str, &str)]) -> JobSpec {
     let vars = vars.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
     JobFile::parse(&template(engine), &FileContext { vars, ..FileContext::default() }).unwrap().spec
@@ -34,10 +40,7 @@ fn launch(engine: &str, programs: &[&str]) -> (Lab, Up) {
         let file = lab.write(program, record);
         fs::set_permissions(file, fs::Permissions::from_mode(0o755)).unwrap();
     }
-    let text = template(engine);
-    let is_kept = |part: &&str| !part.contains("[container]") && !part.contains("[memory]");
-    let parts: Vec<_> = text.split("\n\n").filter(is_kept).collect();
-    lab.write("supervisor.toml", parts.join("\n\n"));
+    lab.write("supervisor.toml", without_container(engine));
 
     let mut up = lab.command(["up", "--local-nodes", "2", "--var", "nodes=2", "--var", "port=0"]);
     up.env("PATH", format!("{}:/usr/bin:/bin", lab.path("").display()));
@@ -81,7 +84,10 @@ fn every_image_is_pinned_to_a_version() {
 #[test]
 fn no_rank_is_given_a_flag_twice() {
     for engine in ["vllm", "sglang", "trtllm", "llama-cpp"] {
-        for command in commands(&spec(engine, &[("context", "50000")])) {
+        let caches = [("kv_cache", "kv"), ("weight_cache", "weights")];
+        let caches = caches.into_iter().filter(|_| ["vllm", "sglang"].contains(&engine));
+        let vars: Vec<_> = caches.chain([("context", "50000")]).collect();
+        for command in commands(&spec(engine, &vars)) {
             let mut seen = BTreeSet::new();
             for flag in command.iter().filter(|word| word.starts_with("--")) {
                 assert!(seen.insert(flag), "{engine} repeats {flag}");
@@ -110,6 +116,27 @@ fn an_empty_parser_or_context_takes_its_flags_with_it() {
         let (before, after) = set.split_once(&format!(" {flags}")).expect(flags);
         assert_eq!(server(""), format!("{before}{after}"), "{engine}: {var}");
     }
+}
+
+#[test]
+fn the_kv_cache_goes_to_the_folder_that_is_named_and_nowhere_by_default() {
+    let places = [
+        ("vllm", "/kv_connector_extra_config/secondary_tiers/0/root_dir"),
+        ("sglang", "/file_storage_path"),
+    ];
+    for (engine, place) in places {
+        let folder = |given| {
+            let spec = spec(engine, &[("kv_cache", given)]);
+            let options = commands(&spec).pop()?.into_iter().find(|it| it.starts_with('{'))?;
+            serde_json::from_str::<serde_json::Value>(options).unwrap().pointer(place).cloned()
+        };
+        assert_eq!([folder("/kv"), folder("")], [Some("/kv".into()), None], "{engine}");
+    }
+}
+
+#[test]
+fn training_takes_one_gpu_a_node_unless_it_is_told_of_more() {
+    assert_eq!([&[][..], &[("ranks", "4")]].map(|it| spec("torch", it).ranks_per_node), [1, 4]);
 }
 
 #[test]

@@ -52,8 +52,12 @@ def _can_load_directly(folder: str) -> bool:
     """Every node must come to the same answer, since the ranks share their reads."""
     weights = [os.path.basename(it) for it in glob.glob(glob.escape(folder) + "/*.safetensors")]
     is_in_mistrals_format = any(it.startswith("consolidated") for it in weights)
+    return bool(weights) and not is_in_mistrals_format and _has_loader()
+
+
+def _has_loader() -> bool:
     has_gpu = os.path.exists(os.environ.get("RINGKEEPER_SYSROOT", "") + "/dev/nvidiactl")
-    return bool(weights) and not is_in_mistrals_format and has_gpu and bool(find_spec(_LOADER))
+    return has_gpu and bool(find_spec(_LOADER))
 
 
 def _find_folder(model: str) -> str | None:
@@ -66,25 +70,29 @@ def _find_folder(model: str) -> str | None:
     given = re.search(r"\0--revision[\0=]([^\0]+)", "\0".join(sys.argv))
     revision = given[1] if given else "main"
     try:
-        import huggingface_hub as hub
+        from huggingface_hub import constants, snapshot_download
 
-        if not hub.constants.HF_HUB_OFFLINE:
+        if not constants.HF_HUB_OFFLINE:
             # A download leaves threads behind, and this process may yet be forked.
             script = f"from {__name__} import download; download({model!r}, {revision!r})"
             script = f"import sys; sys.path.insert(0, {launch.HOOK_FOLDER!r}); {script}"
-            subprocess.run([sys.executable, "-c", script], check=True)
+            # If the hub cannot be reached, the model may still be in the cache.
+            subprocess.run([sys.executable, "-c", script], check=False)
         options = {"revision": revision, "local_files_only": True, "ignore_patterns": "*"}
-        return str(hub.snapshot_download(model, **options))
+        return str(snapshot_download(model, **options))
     except Exception as error:
-        launch.log(f"{model} is left to the engine to fetch, after a {type(error).__name__}")
+        launch.log(f"{model} is not in this node's cache: {type(error).__name__}")
+        if _has_loader():
+            # An engine that fetched the model itself would not load as its peers do, and hang.
+            os._exit(1)
         return None
 
 
 def download(model: str, revision: str) -> None:
     """Downloads a model, without the copies of its weights that an engine would not read."""
-    import huggingface_hub as hub
+    from huggingface_hub import list_repo_files, snapshot_download
 
-    files = hub.list_repo_files(model, revision=revision)
+    files = list_repo_files(model, revision=revision)
     has_safetensors = any(it.endswith(".safetensors") and "/" not in it for it in files)
     pickled = ["pytorch_model*.bin", "*.pth"] if has_safetensors else []
-    hub.snapshot_download(model, revision=revision, ignore_patterns=_OTHER_FORMATS + pickled)
+    snapshot_download(model, revision=revision, ignore_patterns=_OTHER_FORMATS + pickled)

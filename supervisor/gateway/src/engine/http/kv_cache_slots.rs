@@ -1,4 +1,4 @@
-//! Carries llama.cpp's KV cache from one epoch to the next, a file for each slot.
+//! Carries llama.cpp's KV cache from one epoch or run to the next, a file for each slot.
 //!
 //! The server reads and writes the files, in the folder of its `--slot-save-path`. It saves a slot
 //! only between requests. Nothing depends on this: a context that is not restored is computed again.
@@ -10,6 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::client::Client;
@@ -26,8 +27,9 @@ const MIN_PAUSE: Duration = Duration::from_millis(250);
 /// The slots of a llama.cpp server. Other engines have none.
 #[derive(Default)]
 pub struct Slots {
-    /// The run's number. It is in the files' names, since another run may have another model.
-    run: u64,
+    /// What the files' names hold to tell this model's contexts from another's: its identity, or
+    /// else the run's number.
+    key: String,
     count: usize,
     /// Whether the server is fresh. If only the gateway was restarted, the server holds newer
     /// contexts than the files do.
@@ -40,7 +42,8 @@ impl Slots {
         let slots = within(QUERY_TIMEOUT, client.get_json("/slots")).await.unwrap_or_default();
         let slots = slots.as_array().map_or(&[][..], Vec::as_slice);
         let are_unused = slots.iter().all(|slot| last_request(slot).is_none());
-        Self { run, count: slots.len(), are_unused, ..Self::default() }
+        let key = model_identity(client).await.unwrap_or_else(|| run.to_string());
+        Self { key, count: slots.len(), are_unused, ..Self::default() }
     }
 
     /// Keeps probes to one slot, so that they push no other context out.
@@ -101,9 +104,23 @@ impl Slots {
     }
 
     async fn post(&self, client: &Client, slot: usize, action: &str) -> Result<Value> {
-        let file = json!({"filename": format!("ringkeeper-{}-{slot}.kv", self.run)});
+        let file = json!({"filename": format!("ringkeeper-{}-{slot}.kv", self.key)});
         client.post_json(&format!("/slots/{slot}?action={action}"), &file).await
     }
+}
+
+/// A hash of what a saved context depends on. The server would restore another model's context
+/// without complaint, if it had the same shape. `None` unless the model's file can be found.
+async fn model_identity(client: &Client) -> Option<String> {
+    let get = async |path| within(QUERY_TIMEOUT, client.get_json(path)).await.ok();
+    let (properties, adapters) = (get("/props").await?, get("/lora-adapters").await?);
+    // A relative path starts at the server's folder, which is not ours.
+    let path = properties["model_path"].as_str().filter(|it| it.starts_with('/'))?;
+    let owned = path.to_owned();
+    let file = spawn_blocking(|| std::fs::metadata(owned)).await.ok()?.ok()?;
+    let context_size = &properties["default_generation_settings"]["n_ctx"];
+    let facts = json!([path, file.len(), file.modified().ok()?, adapters, context_size]);
+    Some(blake3::hash(facts.to_string().as_bytes()).to_hex()[..16].into())
 }
 
 /// The number of the last request that a slot had, unless that was a probe.

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { $, formatTime, h, hasEnded, show, formatDuration, svg } from "./dom.js";
-import { blamed, interrupts } from "./job.js";
+import { blamed, interrupts, outageOf } from "./job.js";
 import { partsOfOutage, phaseBar } from "./phases.js";
 
 /** The list's elements by incident id. They are reused, so that an open entry stays open as others arrive. */
@@ -58,11 +58,14 @@ function entry(incident, isLive) {
 }
 
 function outcome(incident, isLive) {
-  const { kind, recovered_at, recovered_after_ms } = incident;
+  const { kind, recovered_at } = incident;
+  const outage = outageOf(incident);
   const say = (tone, text) => h("span", { class: `outcome ${tone}` }, text);
   if (kind === "jitter") return say("idle", "cleared by itself");
-  if (recovered_at) return say("good", recovered_after_ms == null ? "recovered" : `recovered in ${formatDuration(recovered_after_ms)}`);
+  const ending = incident.outcome === "cleared" ? "cleared by itself" : "recovered";
+  if (recovered_at) return say("good", outage == null ? ending : `${ending} in ${formatDuration(outage)}`);
   if (!isLive) return say("bad", "not recovered");
+  if (incident.outcome === "waiting") return say("warn", "waiting for it to clear…");
   return say("warn", interrupts(incident) ? "recovering…" : "still so");
 }
 

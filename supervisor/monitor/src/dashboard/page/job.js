@@ -19,7 +19,7 @@ export function showJob(job, faults, { times, now_ms, incidents }) {
 
   const { useful_ms, watched_ms } = times[job.run] ?? {};
   const throughput = currentThroughput(job);
-  const recoveries = own.filter(interrupts).map((it) => it.recovered_after_ms).filter((ms) => ms != null);
+  const recoveries = own.filter(interrupts).map(outageOf).filter((ms) => ms != null);
   const [slowest] = job.last_start.toSorted((a, b) => b.ms - a.ms);
   show($("figures"),
     watched_ms
@@ -43,6 +43,9 @@ const capitalise = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 /** Whether the incident ended an epoch. Other incidents are only recorded. */
 export const interrupts = (incident) => ["restarted", "stopped"].includes(incident.outcome);
+
+/** How long the job made no progress. An incident of the first release has only the time from its verdict. */
+export const outageOf = (incident) => incident.outage_ms ?? incident.recovered_after_ms;
 
 export function blamed({ culprits }) {
   const names = culprits.map((it) => (it.rank == null ? `node ${it.node}` : `rank ${it.rank} on ${it.node}`));
