@@ -7,13 +7,14 @@ use ringkeeper_integration::process::kill;
 use ringkeeper_integration::{Lab, repository};
 use serde_json::json;
 
-use super::Gpus;
+use super::stand_in_variables;
 
-pub fn answers_alike_before_and_after_a_kill(gpus: Gpus) {
+#[test]
+fn the_example_server_answers_alike_before_and_after_a_kill() {
     fetch(MODEL);
     let lab = Lab::new();
     let example = fs::read_to_string(repository("examples/llm/job.toml")).unwrap();
-    lab.write("supervisor.toml", format!("{example}\n{}", gpus.environment(&lab)));
+    lab.write("supervisor.toml", format!("{example}\n{}", stand_in_variables(&lab)));
     let _up = lab.spawn(lab.command(["up", "--var", "port=0", "--var", "device=cuda"]));
     let job = lab.await_running_after(0);
     let url = lab.await_job("its address", |job| job.url.is_some()).url.unwrap();
@@ -25,9 +26,4 @@ pub fn answers_alike_before_and_after_a_kill(gpus: Gpus) {
     assert_eq!(ask(), " 4, 5,");
     assert_eq!(lab.await_running_after(job.epoch).pids()[0], job.pids()[0]);
     assert!(lab.logs().contains("epoch 2 runs over nccl"));
-}
-
-#[test]
-fn the_example_server_answers_alike_before_and_after_a_kill() {
-    answers_alike_before_and_after_a_kill(Gpus::StandIns);
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 
 use ringkeeper_integration::{Lab, program};
 
-use super::{Gpus, stand_ins};
+use super::{stand_in_job, stand_ins};
 
 /// Runs a few steps where `library` is `replacement`, and no Python environment is in sight.
 fn run_with(lab: &Lab, library: &str, replacement: &str, settings: &str) -> (Option<i32>, String) {
@@ -17,7 +17,7 @@ fn run_with(lab: &Lab, library: &str, replacement: &str, settings: &str) -> (Opt
          exec \"{}\" --device cuda --steps 3",
         program("ringkeeper-stress").display()
     );
-    let code = lab.up(&(Gpus::StandIns.job(lab, &script) + "[restart]\nbudget = 0")).await_exit();
+    let code = lab.up(&(stand_in_job(lab, &script) + "[restart]\nbudget = 0")).await_exit();
     (code, lab.logs())
 }
 

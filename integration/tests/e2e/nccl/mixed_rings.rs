@@ -3,12 +3,12 @@
 use ringkeeper_integration::Lab;
 use ringkeeper_integration::process::kill;
 
-use super::{Gpus, await_stepping_after, has_evidence};
+use super::{await_stepping_after, has_evidence, stand_in_job};
 
 /// `setting` holds for rank 2 alone.
 fn job_with_odd_rank(lab: &Lab, setting: &str) -> String {
     let script = format!("[ $RANK = 2 ] && export {setting}; exec ringkeeper-stress --device auto");
-    Gpus::StandIns.job(lab, &script)
+    stand_in_job(lab, &script)
 }
 
 #[test]

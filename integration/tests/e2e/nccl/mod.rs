@@ -1,6 +1,5 @@
-//! Jobs on NCCL. The same stories run on the stand-ins and, from `scripts/gpu-checks`, on real GPUs.
+//! Jobs on NCCL: on the stand-ins, and on NVIDIA's library where that needs no GPU.
 
-mod hardware;
 mod llm;
 mod loading;
 mod mixed_rings;
@@ -9,6 +8,7 @@ mod ras;
 mod real_loader;
 mod real_ras;
 mod sdk;
+mod selftest;
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -20,26 +20,13 @@ use ringkeeper_integration::{Lab, program};
 const STRESS: &str = "exec ringkeeper-stress --device cuda --faults .";
 const SHORT_TIMEOUTS: &str = "[timeouts]\nsilent = '2s'\ncollective = '3s'\n";
 
-#[derive(Clone, Copy)]
-enum Gpus {
-    StandIns,
-    Real,
+/// Three ranks of a shell script. It ends in the `[env]` table, so that more may be added.
+fn stand_in_job(lab: &Lab, script: &str) -> String {
+    crate::shell_job(3, script) + &stand_in_variables(lab)
 }
 
-impl Gpus {
-    /// Three ranks of a shell script. It ends in the `[env]` table, so that more may be added.
-    fn job(self, lab: &Lab, script: &str) -> String {
-        crate::shell_job(3, script) + &self.environment(lab)
-    }
-
-    fn environment(self, lab: &Lab) -> String {
-        let setting = match self {
-            Self::StandIns => format!("LD_LIBRARY_PATH = '{}'", stand_ins(lab).display()),
-            // A machine with fewer than three GPUs lends one to several ranks.
-            Self::Real => "NCCL_MULTI_RANK_GPU_ENABLE = '1'".into(),
-        };
-        format!("[env]\n{setting}\n")
-    }
+fn stand_in_variables(lab: &Lab) -> String {
+    format!("[env]\nLD_LIBRARY_PATH = '{}'\n", stand_ins(lab).display())
 }
 
 /// A folder with the stand-ins under the real libraries' names.

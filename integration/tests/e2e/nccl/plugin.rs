@@ -7,7 +7,7 @@ use ringkeeper_integration::json::{Incident, Job};
 use ringkeeper_integration::process::freeze;
 use ringkeeper_integration::{Lab, Up, repository, wait_for};
 
-use super::{Gpus, SHORT_TIMEOUTS, has_evidence, stand_ins};
+use super::{SHORT_TIMEOUTS, has_evidence, stand_in_variables, stand_ins};
 
 const ALL_REDUCE: &str = "all-reduce of 256 f32";
 
@@ -34,14 +34,14 @@ fn compile(lab: &Lab) {
 }
 
 /// Starts three ranks. `more` goes on from the job's `[env]` table.
-pub(super) fn start(gpus: Gpus, more: &str) -> (Up, Lab, Job) {
-    start_ranks(gpus, 3, more)
+pub(super) fn start(more: &str) -> (Up, Lab, Job) {
+    start_ranks(3, more)
 }
 
-fn start_ranks(gpus: Gpus, ranks: u32, more: &str) -> (Up, Lab, Job) {
+fn start_ranks(ranks: u32, more: &str) -> (Up, Lab, Job) {
     let lab = Lab::new();
     compile(&lab);
-    let job = crate::shell_job(ranks, "exec ./program") + &gpus.environment(&lab);
+    let job = crate::shell_job(ranks, "exec ./program") + &stand_in_variables(&lab);
     let up = lab.up(&format!("{job}{more}"));
     await_summing(&lab, ranks);
     let job = lab.await_running_after(0);
@@ -70,7 +70,7 @@ fn incident_of(story: &str, version: u32, nodes: Nodes, fault: &str) -> (Inciden
          STAND_IN_NCCL_CUT = 'cut'\n{SHORT_TIMEOUTS}"
     );
     let ranks = if story == "pipeline" { 4 } else { 3 };
-    let (_up, lab, job) = start_ranks(Gpus::StandIns, ranks, &more);
+    let (_up, lab, job) = start_ranks(ranks, &more);
     lab.write(fault, "");
     let first = || lab.faults().into_iter().min_by_key(|incident| incident.id);
     (wait_for("a verdict", first), job)
@@ -88,18 +88,14 @@ fn assert_rank_1_is_stuck((incident, job): (Incident, Job), evidence: &str) {
     assert!(has_evidence(&incident, evidence), "{incident:?}");
 }
 
-pub fn names_the_stuck_rank_and_restarts(gpus: Gpus) {
-    let (_up, lab, job) = start(gpus, SHORT_TIMEOUTS);
+#[test]
+fn the_plugin_names_the_stuck_rank_and_all_restart() {
+    let (_up, lab, job) = start(SHORT_TIMEOUTS);
     assert!(is_loaded(&job));
     lab.write("stuck-1", "");
     await_summing(&lab, 6);
     let [incident] = &lab.faults()[..] else { panic!("{:?}", lab.faults()) };
     assert_rank_1_is_stuck((incident.clone(), job), ALL_REDUCE);
-}
-
-#[test]
-fn the_plugin_names_the_stuck_rank_and_all_restart() {
-    names_the_stuck_rank_and_restarts(Gpus::StandIns);
 }
 
 #[test]
@@ -150,14 +146,14 @@ fn nobody_is_blamed_when_all_ranks_wait_for_the_network() {
 #[test]
 fn an_nccl_that_reports_no_kernels_is_warned_of() {
     for version in [22304, 22501] {
-        let (_up, lab, _) = start(Gpus::StandIns, &format!("STAND_IN_NCCL_VERSION = '{version}'"));
+        let (_up, lab, _) = start(&format!("STAND_IN_NCCL_VERSION = '{version}'"));
         assert!(lab.logs().contains("that takes NCCL 2.26 or newer"));
     }
 }
 
 #[test]
 fn a_frozen_rank_is_named_and_all_restart() {
-    let (_up, lab, job) = start(Gpus::StandIns, SHORT_TIMEOUTS);
+    let (_up, lab, job) = start(SHORT_TIMEOUTS);
     freeze(job.pids()[2]);
     await_summing(&lab, 6);
     let [incident] = &lab.faults()[..] else { panic!("{:?}", lab.faults()) };
@@ -167,7 +163,7 @@ fn a_frozen_rank_is_named_and_all_restart() {
 #[test]
 fn the_plugin_can_be_switched_off_and_yields_to_the_users_own() {
     for setting in ["[nccl]\nplugin = false", "NCCL_PROFILER_PLUGIN = 'libtheirs.so'"] {
-        let (_up, _lab, job) = start(Gpus::StandIns, setting);
+        let (_up, _lab, job) = start(setting);
         assert!(!is_loaded(&job), "{setting}");
     }
 }

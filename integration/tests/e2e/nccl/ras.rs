@@ -5,8 +5,8 @@ use ringkeeper_integration::json::Incident;
 use ringkeeper_integration::process::freeze;
 use ringkeeper_integration::{Lab, Up, wait_for};
 
+use super::has_evidence;
 use super::plugin::start;
-use super::{Gpus, has_evidence};
 
 /// How many reports the ranks' RAS threads have been asked for.
 fn queries(lab: &Lab) -> usize {
@@ -20,7 +20,7 @@ fn await_evidence(lab: &Lab, words: &str) -> Incident {
 /// Freezes rank 2 of a job that will wait for it, so that RAS has all the time that it needs.
 fn with_frozen_rank(version: u32) -> (Up, Lab, u32) {
     let more = format!("STAND_IN_NCCL_VERSION = '{version}'\n[restart]\npatience = '10m'");
-    let (up, lab, job) = start(Gpus::StandIns, &format!("{more}\n[timeouts]\ncollective = '10m'"));
+    let (up, lab, job) = start(&format!("{more}\n[timeouts]\ncollective = '10m'"));
     freeze(job.pids()[2]);
     (up, lab, job.pids()[2])
 }
@@ -29,7 +29,7 @@ fn with_frozen_rank(version: u32) -> (Up, Lab, u32) {
 fn ras_is_asked_twice_near_the_timeout_and_agrees_on_the_stuck_rank() {
     // The verdict does not wait for RAS. These timeouts leave it 10 s for two answers, even if
     // the stuck rank should look busy.
-    let (_up, lab, job) = start(Gpus::StandIns, "[timeouts]\ncollective = '20s'\nbusy = '20s'");
+    let (_up, lab, job) = start("[timeouts]\ncollective = '20s'\nbusy = '20s'");
     let has_ras = lab.await_job("RAS to listen", |job| job.signals.contains(&"ras".into()));
     assert_eq!(has_ras.signals, ["processes", "counters", "ras"]);
     assert!(lab.run(["status"]).stdout.contains("signals: processes, counters, ras\n"));
@@ -62,7 +62,7 @@ fn an_nccl_that_a_query_can_crash_is_not_asked() {
 #[test]
 fn ranks_that_use_nccl_and_publish_no_counter_are_warned_of() {
     let more = "NCCL_PROFILER_PLUGIN = 'libtheirs.so'\n[timeouts]\ncollective = '1s'";
-    let (up, lab, _) = start(Gpus::StandIns, more);
+    let (up, lab, _) = start(more);
     let warning = "NCCL runs in ranks 0, 1 and 2 and publishes no counters";
     let job =
         lab.await_job("the warning", |job| job.warnings.iter().any(|it| it.contains(warning)));

@@ -5,12 +5,13 @@ use std::fs;
 use ringkeeper_integration::process::{freeze, is_alive, kill};
 use ringkeeper_integration::{Lab, wait_for};
 
-use super::{Gpus, SHORT_TIMEOUTS, STRESS, await_stepping_after, has_evidence};
+use super::{SHORT_TIMEOUTS, STRESS, await_stepping_after, has_evidence, stand_in_job};
 
-pub fn computes_every_collective(gpus: Gpus, elements: u32) {
+#[test]
+fn every_collective_is_right() {
     let lab = Lab::new();
-    let script = format!("{STRESS} --steps 30 --pace 0s --elements {elements}");
-    let mut up = lab.up(&gpus.job(&lab, &script));
+    let script = format!("{STRESS} --steps 30 --pace 0s --elements 1001");
+    let mut up = lab.up(&stand_in_job(&lab, &script));
     assert_eq!(up.await_exit(), Some(0));
     let logs = lab.logs();
     assert_eq!(logs.matches("in device memory, over nccl").count(), 3, "{logs}");
@@ -18,9 +19,10 @@ pub fn computes_every_collective(gpus: Gpus, elements: u32) {
     assert!(lab.faults().is_empty());
 }
 
-pub fn re_forms_in_place(gpus: Gpus) {
+#[test]
+fn survivors_abort_and_re_form_through_kill_freeze_stuck_and_mismatch() {
     let lab = Lab::new();
-    let _up = lab.up(&(gpus.job(&lab, STRESS) + SHORT_TIMEOUTS));
+    let _up = lab.up(&(stand_in_job(&lab, STRESS) + SHORT_TIMEOUTS));
     lab.await_job("a checkpoint", |job| job.checkpoint.is_some());
     let mut job = await_stepping_after(&lab, 0);
     // Rank 0 makes the id, so it gets a fault too.
@@ -49,22 +51,12 @@ pub fn re_forms_in_place(gpus: Gpus) {
 }
 
 #[test]
-fn every_collective_is_right() {
-    computes_every_collective(Gpus::StandIns, 1001);
-}
-
-#[test]
 fn the_stress_worker_notices_a_wrong_sum() {
     let lab = Lab::new();
     let more = "STAND_IN_NCCL_LOSES_A_TERM = '1'\n[restart]\nbudget = 0";
-    assert_eq!(lab.up(&(Gpus::StandIns.job(&lab, STRESS) + more)).await_exit(), Some(1));
+    assert_eq!(lab.up(&(stand_in_job(&lab, STRESS) + more)).await_exit(), Some(1));
     assert!(lab.logs().contains("WRONG RESULT: the all-reduce of step 1"));
     assert!(has_evidence(&lab.faults()[0], "code 70"), "{:?}", lab.faults());
-}
-
-#[test]
-fn survivors_abort_and_re_form_through_kill_freeze_stuck_and_mismatch() {
-    re_forms_in_place(Gpus::StandIns);
 }
 
 #[test]
@@ -72,7 +64,7 @@ fn a_rank_whose_abort_hangs_kills_itself() {
     let lab = Lab::new();
     let script = format!("[ $RANK = 1 ] && export STAND_IN_NCCL_HANG_IN_ABORT=trap; {STRESS}");
     // With such patience, it is not the supervisor that ends the rank.
-    let _up = lab.up(&(Gpus::StandIns.job(&lab, &script) + "[timeouts]\ncollective = '1h'"));
+    let _up = lab.up(&(stand_in_job(&lab, &script) + "[timeouts]\ncollective = '1h'"));
     let before = await_stepping_after(&lab, 0).pids();
     lab.write("trap", "");
     kill(before[2]);
@@ -87,7 +79,7 @@ fn a_parked_copy_waits_for_its_turn_and_then_replaces_the_rank() {
     let lab = Lab::new();
     let script =
         format!("[ $RANK = 1 -a -n \"$RINGKEEPER_PARKED\" ] && echo $$ >>parked; {STRESS}");
-    let _up = lab.up(&(Gpus::StandIns.job(&lab, &script) + "[restart]\nwarm = true"));
+    let _up = lab.up(&(stand_in_job(&lab, &script) + "[restart]\nwarm = true"));
     let read_pid = || fs::read_to_string(lab.path("parked")).ok()?.trim().parse::<u32>().ok();
     let parked = wait_for("a parked copy", read_pid);
     kill(await_stepping_after(&lab, 0).pids()[1]);

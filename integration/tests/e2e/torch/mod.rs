@@ -6,7 +6,7 @@ mod homes;
 mod hook;
 mod machines;
 mod parity;
-mod sdk;
+pub mod sdk;
 
 use std::path::PathBuf;
 use std::process::Command;
