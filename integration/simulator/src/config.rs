@@ -3,10 +3,31 @@
 use std::fmt;
 use std::time::Duration;
 
-use ringkeeper_core::spec::{FileContext, JobFile, JobSpec};
+use ringkeeper_core::spec::{FileContext, JobFile, JobSpec, Patience};
 
 use crate::ms;
 use crate::rng::Rng;
+
+/// The roles of a job whose ranks need a weight daemon on each node.
+fn roles(is_group: bool) -> String {
+    format!(
+        "[[role]]\nname = 'weights'\nargs = []\nready = 'port'\npersist = true\ngroup = {is_group}\n\
+         [[role]]\nname = 'engine'\nargs = []"
+    )
+}
+
+/// How many ranks of all its roles a job has on each node.
+pub(crate) fn ranks_on_a_node(spec: &JobSpec) -> usize {
+    spec.ranks_per_node as usize * spec.roles.len().max(1)
+}
+
+/// How long after its start a fault that can clear restarts a job that was drawn at random.
+pub(crate) fn restart_due(spec: &JobSpec) -> Duration {
+    match spec.patience {
+        Some(Patience::Fixed(patience)) => patience.max(spec.timeouts.silent),
+        _ => spec.timeouts.silent,
+    }
+}
 
 /// A cluster and the jobs that it is to run.
 #[derive(Clone, Debug)]
@@ -67,7 +88,8 @@ impl Program {
 
 impl ClusterConfig {
     /// Picks a cluster at random. With `is_endless`, no job ends by itself or runs out of restarts.
-    pub(crate) fn random(rng: &mut Rng, is_endless: bool) -> Self {
+    /// With `is_patient`, every job waits for faults to clear.
+    pub(crate) fn random(rng: &mut Rng, is_endless: bool, is_patient: bool) -> Self {
         // Beyond 16 nodes, each probes only its neighbours.
         let size =
             if rng.below(100) == 0 { 18 } else { rng.one_of([1, 2, 2, 3, 3, 3, 4, 4, 5, 8]) };
@@ -76,7 +98,9 @@ impl ClusterConfig {
         let nodes: Vec<_> = (0..size).map(node).collect();
         let candidates = if rng.percent(50) { size.min(3) } else { 1 };
         let jobs = 0..rng.one_of([1, 1, 1, 2, 2, 3]);
-        let jobs = jobs.map(|index| JobConfig::random(rng, index, &nodes, is_endless)).collect();
+        let jobs = jobs
+            .map(|index| JobConfig::random(rng, index, &nodes, is_endless, is_patient))
+            .collect();
         Self { nodes, candidates, jobs }
     }
 }
@@ -90,13 +114,21 @@ impl JobConfig {
         Self { spec, program, is_foreground: false }
     }
 
-    fn random(rng: &mut Rng, index: usize, nodes: &[NodeConfig], is_endless: bool) -> Self {
+    fn random(
+        rng: &mut Rng,
+        index: usize,
+        nodes: &[NodeConfig],
+        is_endless: bool,
+        is_patient: bool,
+    ) -> Self {
         let max = rng.in_range(1..=nodes.iter().filter(|node| !node.is_spare).count() as u64);
         let max = max.max(rng.in_range(1..=max + 1).min(nodes.len() as u64));
         // Probes do not cover every link of a mesh of more than 16 nodes.
         let topology = if max > 16 { "ring" } else { rng.one_of(["mesh", "ring"]) };
         let min = if rng.percent(40) { rng.in_range(1..=max) } else { max };
         let serves = rng.percent(40);
+        let uses_sdk = rng.percent(50);
+        let is_patient = is_patient || rng.percent(25);
         let keys = [
             format!("nodes = '{min}:{max}'"),
             format!("ranks_per_node = {}", rng.one_of([1, 1, 2])),
@@ -108,13 +140,15 @@ impl JobConfig {
                 if is_endless { 1000 } else { rng.one_of([2, 5, 1000]) }
             ),
             format!("timeouts.silent = '{}s'", rng.one_of([1, 1, 2, 3])),
+            format!("restart.patience = '{}s'", if is_patient { rng.one_of([6, 15]) } else { 0 }),
             "timeouts.collective = '4s'\ntimeouts.busy = '8s'".into(),
             "timeouts.startup = '15s'\ntimeouts.stop = '1s'".into(),
             if serves { "serve.listen = '127.0.0.1:0'" } else { "" }.into(),
+            if !uses_sdk && rng.percent(30) { roles(rng.percent(50)) } else { String::new() },
         ];
         let is_finite = !is_endless && !serves && rng.percent(25);
         let program = Program {
-            uses_sdk: rng.percent(50),
+            uses_sdk,
             is_hooked: rng.percent(50),
             is_idle: serves && rng.percent(50),
             dies_with_peers: rng.percent(50),
@@ -133,6 +167,7 @@ impl fmt::Display for JobConfig {
         write!(f, "{name}: {nodes:?} nodes in a {topology:?}, ")?;
         write!(f, "{ranks_per_node} ranks on each with {gpus_per_rank} GPUs, ")?;
         write!(f, "silent {:?}, budget {}, ", self.spec.timeouts.silent, self.spec.restart_budget)?;
+        write!(f, "{:?}, {} roles, ", self.spec.patience, self.spec.roles.len())?;
         write!(f, "serves: {}, {:?}", self.spec.serve.is_some(), self.program)
     }
 }

@@ -15,7 +15,7 @@ pub enum Fault {
     Kill,
     /// A rank and all processes under it are stopped.
     Freeze,
-    /// A rank is stopped for less than its timeout.
+    /// A rank is stopped for less than it takes to restart the job.
     Pause,
     /// A rank of the stress worker does not enter a collective.
     Stuck,

@@ -26,6 +26,9 @@ const ETCD_OUTAGE: Duration = Duration::from_secs(8);
 /// The time beyond `timeouts.silent` that the supervisor gives a broken ring to show its cause.
 const BROKEN_RING_GRACE: Duration = Duration::from_millis(400);
 
+/// The least time from a verdict to the restart in which a pause can surely be ended.
+const MIN_WAIT: Duration = Duration::from_secs(3);
+
 /// How one fault is injected, and what must follow.
 pub(crate) struct Plan {
     pub target: Target,
@@ -50,6 +53,8 @@ pub(crate) enum Hold {
     /// Until the verdict, since the job may have nowhere to go while the fault lasts.
     UntilBlamed,
     UntilRecovered,
+    /// Until the verdict, so that it clears within the job's `restart.patience`.
+    WithinPatience,
 }
 
 /// Plans a fault from what is known of the job and the cluster.
@@ -84,6 +89,10 @@ impl Planner<'_> {
             // The rank's peers may be the first to reach their timeout.
             Fault::Freeze => {
                 fatal(victim, freeze, &[Kind::RankFrozen, Kind::RankStuck], timeouts.silent)
+            }
+            Fault::Pause if self.outwaits_verdicts() => {
+                let plan = fatal(victim, freeze, &[Kind::RankFrozen], timeouts.silent);
+                Plan { hold: Hold::WithinPatience, tolerance: Tolerance::default(), ..plan }
             }
             Fault::Pause => harmless(target(victim), freeze, shortest * rng.u32(20..=50) / 100),
             Fault::Stuck => fatal(victim, ask("stuck")?, &[Kind::RankStuck], timeouts.collective),
@@ -148,6 +157,13 @@ impl Planner<'_> {
                 exits(victim, Injection::KillTwice(KillTwice { rank, pid }))
             }
         })
+    }
+
+    /// Whether the job names a frozen rank well before it restarts.
+    fn outwaits_verdicts(&self) -> bool {
+        let timeouts = &self.spec.timeouts;
+        Duration::from_millis(self.job.patience_ms) >= timeouts.silent + MIN_WAIT
+            && timeouts.collective > timeouts.silent
     }
 
     fn misbehave(&self, victim: &Rank, request: &str) -> Planned<Injection> {

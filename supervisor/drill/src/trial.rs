@@ -27,6 +27,10 @@ const REPLAN_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long tasks that are to inject together are given to start.
 const START_DELAY: Duration = Duration::from_secs(1);
 
+/// How long the supervisor may take to see that a fault has cleared.
+const CLEARING_TIME: Duration = Duration::from_secs(1);
+const TOO_BUSY: &str = "this machine is too busy to keep a pause short";
+
 /// Runs the trial of one fault.
 pub(crate) struct TrialRunner<'a> {
     pub home: &'a Home,
@@ -45,8 +49,10 @@ impl TrialRunner<'_> {
         let before = self.observer.read(|view| view.job.clone());
         let Plan { target, injections, hold, tolerance } = plan;
         let injected_at = self.observer.now();
-        let mut trial = Trial { fault, target, injected_at, tolerance, ..Trial::default() };
-        let duration = self.deadline(hold, &injections);
+        let restart_patience = Duration::from_millis(before.patience_ms);
+        let mut trial =
+            Trial { fault, target, injected_at, restart_patience, tolerance, ..Trial::default() };
+        let duration = self.deadline(hold, &injections, restart_patience);
         let mut tasks = self.inject(&mut trial, before.run, injections, duration).await?;
 
         if let Hold::For(_) = hold {
@@ -55,6 +61,11 @@ impl TrialRunner<'_> {
             self.await_verdicts(&mut trial).await;
         }
         let has_all_verdicts = self.observer.read(|view| has_all_verdicts(&trial, view));
+        if trial.tolerance.restart && has_all_verdicts {
+            let limit = restart_patience + self.slack + LATE_VERDICT_TIMEOUT;
+            let is_waiting = |it: &JobView| it.observed.incidents.iter().any(|it| it.is_awaited());
+            self.observer.until(limit, |view| !is_waiting(view)).await;
+        }
         if hold == Hold::UntilRecovered && has_all_verdicts {
             self.observer.until(self.patience, has_recovered).await;
         } else if trial.tolerance.restart && has_all_verdicts {
@@ -63,6 +74,10 @@ impl TrialRunner<'_> {
         }
         drop(tasks);
         self.injector.await_undone().await;
+        let lasted = self.observer.now() - trial.injected_at;
+        if hold == Hold::WithinPatience && lasted + CLEARING_TIME > restart_patience {
+            self.excuse_restart(&mut trial, TOO_BUSY.into());
+        }
 
         if let Err(missing) = self.await_recovery(&mut trial).await {
             trial.result = JobResult::Hung(missing);
@@ -91,13 +106,14 @@ impl TrialRunner<'_> {
     }
 
     /// How long the nodes hold the fault unless the drill cancels it sooner.
-    fn deadline(&self, hold: Hold, injections: &[PlannedInjection]) -> Duration {
+    fn deadline(&self, hold: Hold, injections: &[PlannedInjection], wait: Duration) -> Duration {
         let expected = injections.iter().filter_map(|it| it.expected.as_ref());
         let within = expected.map(|verdict| verdict.within).max().unwrap_or_default();
+        let until_restart = within.max(wait) + self.slack + LATE_VERDICT_TIMEOUT;
         match hold {
             Hold::For(duration) => duration,
-            Hold::UntilBlamed => within + self.slack + LATE_VERDICT_TIMEOUT + REPLAN_TIMEOUT,
-            Hold::UntilRecovered => within + self.slack + LATE_VERDICT_TIMEOUT + self.patience,
+            Hold::UntilBlamed | Hold::WithinPatience => until_restart + REPLAN_TIMEOUT,
+            Hold::UntilRecovered => until_restart + self.patience,
         }
     }
 
@@ -192,14 +208,10 @@ impl TrialRunner<'_> {
         };
         let shortest = self.spec.timeouts.silent.min(self.spec.timeouts.collective);
         if trial.fault == Fault::Pause && over_at - trial.injected_at > shortest * 3 / 4 {
-            overrun = Some("this machine is too busy to keep a pause short".into());
+            overrun = Some(TOO_BUSY.into());
         }
-        if overrun.is_some() {
-            // The fault lasted too long to be harmless, so a verdict on it would be right.
-            trial.inconclusive = overrun;
-            trial.tolerance.restart = true;
-            trial.tolerance.suspects =
-                self.observer.read(|it| it.job.ranks.iter().map(|it| it.node.clone()).collect());
+        if let Some(reason) = overrun {
+            self.excuse_restart(trial, reason);
         }
 
         let has_healed = |view: &JobView| match trial.fault {
@@ -223,6 +235,14 @@ impl TrialRunner<'_> {
         let since = trial.restored_at.filter(|_| is_new_start).unwrap_or(trial.injected_at);
         let due = since + self.spec.timeouts.silent + Duration::from_millis(200);
         self.observer.sleep_until(due).await;
+    }
+
+    /// Notes that a fault lasted too long to be harmless, so that a restart would be right.
+    fn excuse_restart(&self, trial: &mut Trial, reason: String) {
+        trial.inconclusive = Some(reason);
+        trial.tolerance.restart = true;
+        trial.tolerance.suspects =
+            self.observer.read(|it| it.job.ranks.iter().map(|it| it.node.clone()).collect());
     }
 
     async fn await_verdicts(&self, trial: &mut Trial) {

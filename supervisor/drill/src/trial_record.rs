@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use ringkeeper_client::HasState;
-use ringkeeper_core::Kind;
+use ringkeeper_core::{IncidentOutcome, Kind};
 use ringkeeper_proto::operator::Incident;
 use serde::Serialize;
 
@@ -51,13 +51,21 @@ pub(crate) struct ObservedIncident {
     pub at: Duration,
     /// When the incident's culprits last changed.
     pub blamed_at: Duration,
+    /// When the supervisor stopped waiting for the fault to clear, if it did wait.
+    pub waited_until: Option<Duration>,
     pub incident: Incident,
 }
 
 impl ObservedIncident {
-    /// Whether the incident is of a kind that ends an epoch. Other kinds are only recorded.
+    /// Whether the incident ends an epoch, or will unless it clears. Others are only recorded.
     pub fn is_verdict(&self) -> bool {
         !matches!(self.incident.state(), Some(Kind::Jitter | Kind::Unreachable | Kind::Straggler))
+            && self.incident.outcome.parse() != Ok(IncidentOutcome::Cleared)
+    }
+
+    /// Whether the fault is being given time to clear.
+    pub fn is_awaited(&self) -> bool {
+        self.incident.outcome.parse() == Ok(IncidentOutcome::Waiting)
     }
 }
 
@@ -96,6 +104,8 @@ pub(crate) struct Trial {
     pub target: Target,
     pub injected_at: Duration,
     pub expected: Vec<ExpectedVerdict>,
+    /// The job's `restart.patience` when the fault was injected.
+    pub restart_patience: Duration,
     pub tolerance: Tolerance,
     pub observed: Observations,
     /// When the job's status first showed trouble.

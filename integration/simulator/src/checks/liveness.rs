@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use ringkeeper_core::spec::Topology;
 use ringkeeper_core::{Incident, Job, NodeName, Outcome, Part, Phase, Rank};
 
+use crate::config::ranks_on_a_node;
 use crate::model::{Leader, Machine, Process, Stage};
 use crate::scenarios::STOP_REASON;
 use crate::{Plane, World};
@@ -40,7 +41,7 @@ pub(crate) fn sole_leader(world: &World) -> Result<&Leader, String> {
 fn check_job(world: &World, job: &Job) -> Result<(), String> {
     let layout = &world.env.checker.runs[&job.run].layouts[&job.epoch];
     let processes: Vec<_> = world.living().filter(|(_, it)| it.slot.run == job.run).collect();
-    let size = layout.len() / job.spec.ranks_per_node as usize;
+    let size = layout.len() / ranks_on_a_node(&job.spec);
     let believed = sole_leader(world)?.cluster.job_status(job.run).map(|status| status.epoch);
     require(believed == Some(job.epoch), "the leader has it in another epoch")?;
 
@@ -82,8 +83,10 @@ fn check_running(
     let now = world.env.now;
     for (rank, node) in (0..).map(Rank).zip(layout) {
         let is_at_work = |(machine, process): &(&Machine, &Process)| {
-            (process.slot.part, &machine.name, process.epoch) == (Part::Rank(rank), node, job.epoch)
-                && matches!(process.stage, Stage::InRing(_))
+            let is_in_ring =
+                process.epoch == job.epoch && matches!(process.stage, Stage::InRing(_));
+            (process.slot.part, &machine.name) == (Part::Rank(rank), node)
+                && (is_in_ring || process.stage == Stage::Listening)
                 && (process.is_running(now) && now >= process.hung_until)
         };
         if !processes.iter().any(is_at_work) {
@@ -109,7 +112,7 @@ fn room_for(world: &World, job: &Job, layout: &[NodeName]) -> Option<usize> {
             && machine.config.gpus - taken >= (spec.gpus_per_rank * spec.ranks_per_node) as usize
     };
     let layouts = env.checker.runs[&job.run].layouts.values();
-    let largest = layouts.map(|it| it.len() / spec.ranks_per_node as usize).max().unwrap_or(0);
+    let largest = layouts.map(|it| it.len() / ranks_on_a_node(spec)).max().unwrap_or(0);
 
     spec.nodes.iter().rev().map(|size| *size as usize).find(|&size| {
         let may_stand_in =

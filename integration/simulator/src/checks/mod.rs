@@ -27,6 +27,12 @@ pub enum Invariant {
     HarmlessFaultsRestartNothing,
     /// A single fault gets one incident, with the right culprits, within its timeout.
     RightBlameInTime,
+    /// A fault that can clear restarts its job when the patience runs out, and not before.
+    RestartsWaitForPatience,
+    /// A persistent rank is replaced only for a fault of its own, and never beside an old engine.
+    PersistentRanksPersist,
+    /// An incident's outage begins no later than its fault.
+    OutagesAreWhole,
     /// With no controller, broken rings end and whole ones go on.
     RanksEndWithoutAController,
     /// Once the faults have healed, every job comes to rest in the state that it should have.

@@ -5,16 +5,19 @@ use std::fmt;
 use std::time::Duration;
 
 use ringkeeper_core::{
-    Cluster, Commit, Epoch, Incident, Job, Kind, Launch, NodeName, Orders, Part, Phase, Rank,
-    RunId, Slot, StoredState,
+    Cluster, Commit, Epoch, Incident, IncidentOutcome, Job, Kind, Launch, NodeName, Orders, Part,
+    Phase, Rank, RunId, Slot, StoredState,
 };
 
 use super::{Invariant, Violation};
+use crate::config::ranks_on_a_node;
 use crate::model::{CommitId, Machine, Process};
 
 #[derive(Default)]
 pub(crate) struct SafetyChecker {
     pub forbids_restarts: bool,
+    /// Whether faults may be named although restarts are forbidden.
+    pub allows_waits: bool,
     /// When each term's leader first offered each incident.
     pub detected: BTreeMap<(u64, u64), Duration>,
     /// How often things happened, to show what the runs have covered.
@@ -29,6 +32,8 @@ pub(crate) struct SafetyChecker {
 pub(crate) struct History {
     /// Each epoch's nodes, by rank.
     pub layouts: BTreeMap<Epoch, Vec<NodeName>>,
+    /// When each epoch was first stored.
+    pub began: BTreeMap<Epoch, Duration>,
     name: String,
     /// The launch that each rank of each epoch was ordered with.
     launches: BTreeMap<(Epoch, Rank), u64>,
@@ -59,7 +64,7 @@ impl SafetyChecker {
     }
 
     /// Checks a job that the store has taken, and returns its nodes by rank.
-    pub fn on_stored(&mut self, commit_id: CommitId, job: &Job) -> Vec<NodeName> {
+    pub fn on_stored(&mut self, now: Duration, commit_id: CommitId, job: &Job) -> Vec<NodeName> {
         let Job { run, epoch, spec, .. } = job;
         let (layout, is_over) =
             (layout(job), matches!(job.phase, Phase::Ending(_) | Phase::Ended(_)));
@@ -78,8 +83,8 @@ impl SafetyChecker {
         let per_node = spec.ranks_per_node as usize;
         let nodes = BTreeSet::from_iter(&layout);
         let is_whole = spec.nodes.contains(&(nodes.len() as u32))
-            && layout.chunk_by(|a, b| a == b).all(|ranks| ranks.len() == per_node)
-            && layout.len() == nodes.len() * per_node;
+            && layout.chunks(per_node).all(|ranks| ranks.iter().all(|node| *node == ranks[0]))
+            && layout.len() == nodes.len() * ranks_on_a_node(spec);
         self.require(
             layout.is_empty() || is_whole,
             Invariant::AllRanksOrNone,
@@ -100,6 +105,7 @@ impl SafetyChecker {
             Some(last) if layout.len() > last => self.count("job grew"),
             _ => {}
         }
+        history.began.entry(*epoch).or_insert(now);
         history.layouts.entry(*epoch).or_insert_with(|| layout.clone());
         self.runs.insert(*run, history);
         layout
@@ -115,8 +121,13 @@ impl SafetyChecker {
                 format_args!("incident {id} replaces another"),
             ),
         }
+        if incident.outcome == IncidentOutcome::Cleared && *kind != Kind::Jitter {
+            self.count(format!("{kind} cleared"));
+        }
+        let is_harmless = matches!(kind, Kind::Jitter | Kind::Unreachable)
+            || self.allows_waits && !incident.outcome.interrupts();
         self.require(
-            !self.forbids_restarts || matches!(kind, Kind::Jitter | Kind::Unreachable),
+            !self.forbids_restarts || is_harmless,
             Invariant::HarmlessFaultsRestartNothing,
             format_args!("{kind} in run {run}: {evidence:?}"),
         );
@@ -210,6 +221,12 @@ impl SafetyChecker {
                 !shares_gpu && !shares_port,
                 Invariant::NothingIsGivenTwice,
                 format_args!("{new} starts on a GPU or port that {old} still has"),
+            );
+            let is_engine = old.is_rank() && !old.is_persistent && old.slot.run == new.slot.run;
+            self.require(
+                !(new.is_persistent && is_engine),
+                Invariant::PersistentRanksPersist,
+                format_args!("{new} starts while {old} may still use its predecessor"),
             );
         }
         if machine.config.is_spare && new.is_rank() {

@@ -14,7 +14,7 @@ use crate::env::{Env, Event, LeaderEvent};
 use crate::{Plane, Sabotage, ms};
 
 const KEEP_ALIVE: Duration = ms(4000);
-const OFFERED_PORTS: usize = 8;
+const OFFERED_PORTS: usize = 12;
 
 pub(crate) struct Daemon {
     incarnation: u64,
@@ -223,9 +223,11 @@ impl Daemon {
                 && !machine.processes.iter().any(|it| it.is_alive() && it.ports.contains(port))
         };
         self.free_ports.retain(is_free);
+        // The range is so small that ports are soon offered again, unless each rank needs its own.
+        let has_roles = env.jobs.iter().any(|job| !job.spec.roles.is_empty());
+        let last = if has_roles { 29_999 } else { 20_039 };
         while self.free_ports.len() < OFFERED_PORTS {
-            // The range is so small that ports are soon offered again.
-            let port = env.rng.in_range(20_000..=20_039) as u16;
+            let port = env.rng.in_range(20_000..=last) as u16;
             if is_free(&port) && !self.free_ports.contains(&port) {
                 self.free_ports.push(port);
             }

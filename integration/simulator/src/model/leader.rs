@@ -40,7 +40,7 @@ struct Session {
     id: u64,
     node: NodeName,
     last_heard: u64,
-    gateways: Vec<(RunId, Epoch, Epoch)>,
+    gateways: Vec<(RunId, Epoch, Epoch, u64)>,
     node_orders: Option<Rc<NodeOrders>>,
 }
 
@@ -111,7 +111,10 @@ impl Leader {
             return;
         }
         session.last_heard = session.last_heard.max(number);
-        let said = gateways.iter().map(|(run, it)| (*run, it.answered, it.gave_token)).collect();
+        // A gateway reports its count of tokens only twice a second.
+        let said =
+            gateways.iter().map(|(run, it)| (*run, it.answered, it.gave_token, it.tokens / 5));
+        let said = said.collect();
         let has_gateway_news = std::mem::replace(&mut session.gateways, said) != session.gateways;
 
         self.step(env, Input::Node(report));

@@ -18,6 +18,8 @@ pub(crate) struct Process {
     pub slot: Slot,
     pub pid: u32,
     pub program: Program,
+    /// Whether it is a weight daemon, which joins no ring and only listens on its port.
+    pub is_persistent: bool,
     pub gpus: Vec<String>,
     /// The ports that it listens on.
     pub ports: Vec<u16>,
@@ -63,6 +65,8 @@ pub(crate) enum Stage {
     /// The rank is in a ring with ranks on these machines.
     InRing(Rc<[usize]>),
     Broken,
+    /// The rank is persistent, and has loaded.
+    Listening,
 }
 
 impl Process {
@@ -71,12 +75,19 @@ impl Process {
         let variable = |name| launch.env.get(name).map(String::as_str);
         let is_head = matches!(launch.slot.part, Part::Rank(rank) if rank.0 == 0);
         let gpus = variable("CUDA_VISIBLE_DEVICES").into_iter().flat_map(|it| it.split(','));
+        let (Program { loads_in, ignores_sigterm, .. }, roles) =
+            (job.program, job.spec.roles.len());
+        let daemon = Program { loads_in, ignores_sigterm, is_idle: true, ..Program::default() };
+        let ranks = variable("WORLD_SIZE").map_or(0, |size| size.parse().expect("a number"));
+        // The job's first two ports are the head's and the engine's.
+        let head_ports = launch.ports.iter().copied().take(if is_head { 2 } else { 0 });
         let mut process = Self {
             slot: launch.slot,
             pid,
-            program: job.program,
+            program: if launch.is_persistent { daemon } else { job.program },
+            is_persistent: launch.is_persistent,
             gpus: gpus.map(Into::into).collect(),
-            ports: if is_head { launch.ports.clone() } else { Vec::new() },
+            ports: head_ports.chain(launch.awaited_port).collect(),
             started: env.now,
             frozen_until: Duration::ZERO,
             hung_until: Duration::ZERO,
@@ -91,7 +102,7 @@ impl Process {
             stage: Stage::Loading,
             entered: 0,
             finished: 0,
-            world_size: variable("WORLD_SIZE").map_or(0, |size| size.parse().expect("a number")),
+            world_size: ranks / roles.max(1),
             needs_mesh: job.spec.topology == Topology::Mesh,
             told: Default::default(),
             gateway: Gateway::default(),

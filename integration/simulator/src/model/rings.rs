@@ -96,6 +96,7 @@ fn rendezvous(env: &Env, rank: &mut Process) -> bool {
     let (newest, has_roster) = rank.told;
     rank.stage = match rank.stage {
         Stage::Loading if env.now < rank.started + rank.program.loads_in => return false,
+        Stage::Loading if rank.is_persistent => Stage::Listening,
         Stage::Loading if !rank.program.uses_sdk => Stage::Connecting,
         _ if !rank.program.uses_sdk => return false,
         _ if newest > rank.epoch || rank.stage == Stage::Loading => {
@@ -186,15 +187,16 @@ fn serve(env: &Env, machine: &mut Machine) {
             let listens = port.is_some_and(|port| rank.ports.contains(&port));
             listens && rank.is_running(env.now) && matches!(rank.stage, Stage::InRing(_))
         });
-        let has_tokens = engine.map(|engine| engine.finished > 0);
+        let generated = engine.map(|engine| engine.finished);
 
-        let Process { gateway, route, .. } = &mut machine.processes[index];
+        // Each collective of the engine makes a token.
+        let Process { gateway, route, program, finished, .. } = &mut machine.processes[index];
+        gateway.has_requests = !program.is_idle;
         gateway.url.get_or_insert_with(|| "http://127.0.0.1:8000".into());
-        if has_tokens.is_some() {
-            gateway.answered = route.epoch;
-        }
-        if has_tokens == Some(true) {
-            gateway.gave_token = route.epoch;
+        let Some(generated) = generated else { continue };
+        gateway.answered = route.epoch;
+        if std::mem::replace(finished, generated) < generated {
+            (gateway.gave_token, gateway.tokens) = (route.epoch, gateway.tokens + 1);
         }
     }
 }

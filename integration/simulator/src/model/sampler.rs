@@ -67,6 +67,8 @@ impl Process {
             stopped: sampler.stopped_for.map(|age| Stopped { pid: self.pid, age }),
             idle: sampler.counters_age,
             step: self.counters().map(|counters| counters.finished),
+            step_age: sampler.finished_age,
+            listens: self.stage == Stage::Listening,
             counters: self.counters().into_iter().collect(),
             sdk: self.sdk(),
             abandoned: self.slot_state.abandonment.clone(),

@@ -99,7 +99,7 @@ impl Store {
         self.commits += 1;
         self.taken.insert(commit_id.term, commit_id.serial);
         for job in &commit.jobs {
-            let layout = env.checker.on_stored(commit_id, job);
+            let layout = env.checker.on_stored(env.now, commit_id, job);
             let nodes: Vec<_> = layout.iter().map(|node| &node.0).collect();
             env.log(format_args!(
                 "stored run {} epoch {} {:?} on {nodes:?}",

@@ -1,6 +1,7 @@
 //! The scenarios that a run can follow. The more that goes wrong at once, the less is demanded
 //! meanwhile.
 
+mod blip;
 mod harmless;
 mod single_fault;
 mod storm;
@@ -15,6 +16,7 @@ pub const STOP_REASON: &str = "the operator asked";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scenario {
     Harmless,
+    Blip,
     SingleFault,
     Storm,
 }
@@ -22,8 +24,10 @@ pub(crate) enum Scenario {
 impl Scenario {
     pub fn random(seed: u64) -> (Self, World) {
         let mut rng = Rng::new(seed);
-        let scenario = rng.one_of([Self::Harmless, Self::SingleFault, Self::Storm, Self::Storm]);
-        let config = ClusterConfig::random(&mut rng, scenario != Self::Storm);
+        let scenario =
+            rng.one_of([Self::Harmless, Self::Blip, Self::SingleFault, Self::Storm, Self::Storm]);
+        let config =
+            ClusterConfig::random(&mut rng, scenario != Self::Storm, scenario == Self::Blip);
         (scenario, World::new(rng.next_u64(), config))
     }
 
@@ -32,6 +36,7 @@ impl Scenario {
         world.env.checker.count(format!("scenario {self:?}"));
         match self {
             Self::Harmless => harmless::run(world)?,
+            Self::Blip => blip::run(world)?,
             Self::SingleFault => single_fault::run(world)?,
             Self::Storm => storm::run(world)?,
         }

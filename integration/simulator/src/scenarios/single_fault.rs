@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use ringkeeper_core::signal::Ending;
 use ringkeeper_core::spec::Topology;
-use ringkeeper_core::{Command, Incident, Job, Kind, NodeName, Part, Rank, RunId};
+use ringkeeper_core::{Command, Epoch, Incident, Job, Kind, NodeName, Part, Rank, RunId, Slot};
 
+use crate::config::{ranks_on_a_node, restart_due};
 use crate::model::Process;
 use crate::{Conditions, FOREVER, Fault, Invariant, Plane, Violation, World, ms};
 
@@ -32,7 +33,7 @@ pub(super) fn run(world: &mut World) -> Result<(), Violation> {
 
     let jobs: Vec<_> = world.store.state.jobs.values().cloned().collect();
     let expected: Vec<_> = jobs.iter().map(|job| expect(world, job, &fault)).collect();
-    let injected_at = world.env.now;
+    let (injected_at, daemons) = (world.env.now, persistent_ranks(world));
     let leaves_no_controller = matches!(fault, Fault::PowerCut(0)) && world.store.candidates == 1;
     world.inject(fault, FOREVER);
     if leaves_no_controller {
@@ -60,8 +61,66 @@ pub(super) fn run(world: &mut World) -> Result<(), Violation> {
             );
             return Err(Violation::of(Invariant::RightBlameInTime, detail));
         }
+        if let (Some(_), [incident]) = (expected, &faults[..]) {
+            check_times(world, job, incident, injected_at)?;
+            check_persistence(world, job, incident, &daemons)?;
+        }
     }
     Ok(())
+}
+
+/// Checks when the job restarted, and when its outage is said to have begun.
+fn check_times(
+    world: &World,
+    job: &Job,
+    incident: &Incident,
+    injected_at: Duration,
+) -> Result<(), Violation> {
+    let began = incident.outage_began.map(|at| ms(at.0));
+    if began.is_none_or(|at| at > injected_at + SLACK) {
+        let detail = format!("the outage of a fault at {injected_at:?} began at {began:?}");
+        return Err(Violation::of(Invariant::OutagesAreWhole, detail));
+    }
+    let can_clear = matches!(incident.kind, Kind::RankFrozen | Kind::NodeLost | Kind::LinkDown);
+    let restarted = world.env.checker.runs[&job.run].began[&Epoch(job.epoch.0 + 1)];
+    let (due, leader) = (restart_due(&job.spec), world.leaders.last().expect("it has settled"));
+    let allowed = injected_at + due - SLACK..=injected_at.max(leader.began) + due + SLACK;
+    if can_clear && !allowed.contains(&restarted) {
+        let detail = format!("run {} restarted at {restarted:?}, not in {allowed:?}", job.run);
+        return Err(Violation::of(Invariant::RestartsWaitForPatience, detail));
+    }
+    Ok(())
+}
+
+/// The pid of each living persistent rank.
+fn persistent_ranks(world: &World) -> Vec<(Slot, u32)> {
+    world.living().filter(|(_, it)| it.is_persistent).map(|(_, it)| (it.slot, it.pid)).collect()
+}
+
+/// Checks that a job which stayed on its nodes kept the persistent ranks that were not to blame.
+fn check_persistence(
+    world: &World,
+    job: &Job,
+    incident: &Incident,
+    before: &[(Slot, u32)],
+) -> Result<(), Violation> {
+    let layouts = &world.env.checker.runs[&job.run].layouts;
+    if layouts.range(job.epoch..).any(|(_, layout)| *layout != layouts[&job.epoch]) {
+        return Ok(());
+    }
+    let is_blamed =
+        |slot: Slot| incident.culprits.iter().any(|it| it.rank.map(Part::Rank) == Some(slot.part));
+    let own = || before.iter().filter(|(slot, _)| slot.run == job.run);
+    let is_group = job.spec.roles.iter().any(|role| role.is_group);
+    let is_group_broken = is_group && own().any(|(slot, _)| is_blamed(*slot));
+    let after = persistent_ranks(world);
+    match own().find(|it| after.contains(it) == (is_group_broken || is_blamed(it.0))) {
+        Some(wrong) => Err(Violation::of(
+            Invariant::PersistentRanksPersist,
+            format!("{wrong:?} is wrongly kept or replaced after {:?}", incident.evidence),
+        )),
+        None => Ok(()),
+    }
 }
 
 fn random(world: &mut World) -> Option<Fault> {
@@ -87,6 +146,7 @@ fn expect(world: &World, job: &Job, fault: &Fault) -> Option<Expected> {
     let layout = &world.env.checker.runs[&job.run].layouts[&job.epoch];
     let mut ring: Vec<&NodeName> = layout.iter().collect();
     ring.dedup();
+    ring.truncate(layout.len() / ranks_on_a_node(&job.spec));
     let place =
         |machine: usize| ring.iter().position(|node| **node == world.machines[machine].name);
     let ranks_on = |machine: usize| {
@@ -153,8 +213,8 @@ fn check_offline_watchdogs(
         world.living().filter(|(_, it)| it.is_rank() && it.slot.run == run).count()
     };
     let before: Vec<_> = jobs.iter().map(|job| ranks(world, job.run)).collect();
-    let silent = jobs.iter().map(|job| job.spec.timeouts.silent).max().unwrap_or_default();
-    world.run_for(silent + BEYOND_SILENT)?;
+    let due = jobs.iter().map(|job| restart_due(&job.spec)).max().unwrap_or_default();
+    world.run_for(due + BEYOND_SILENT)?;
 
     for ((job, expected), before) in jobs.iter().zip(expected).zip(before) {
         let (left, due) = (ranks(world, job.run), if expected.is_some() { 0 } else { before });

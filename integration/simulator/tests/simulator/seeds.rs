@@ -22,6 +22,9 @@ fn three_thousand_runs_break_no_promise_and_reach_every_kind_of_recovery() {
         "rank started on a spare",
         "node ended its ranks alone",
         "node quarantined",
+        "rank-frozen cleared",
+        "link-down cleared",
+        "node-lost cleared",
     ];
     for what in
         verdicts.map(|kind| format!("verdict {kind}")).into_iter().chain(moves.map(Into::into))

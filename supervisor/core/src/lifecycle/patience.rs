@@ -23,14 +23,13 @@ impl Reconciler<'_> {
             Some(verdict) if !(is_waiting && is_timeout(verdict.kind) && self.is_intact()) => {
                 Some(verdict)
             }
-            _ => {
-                // A verdict also lapses while reports are missing, which proves nothing.
-                if is_waiting && (self.have_culprits_returned() || self.has_run_out(Duration::ZERO))
-                {
-                    self.record_clearing();
-                }
+            _ if !is_waiting => None,
+            _ if self.have_culprits_returned() => {
+                self.record_clearing();
                 None
             }
+            // A verdict also lapses while reports are missing, which does not show that it cleared.
+            _ => self.has_run_out(Duration::ZERO).then(|| self.first_awaited_verdict()),
         }
     }
 
@@ -77,9 +76,13 @@ impl Reconciler<'_> {
             }
             return None;
         }
-        // A node that returns looks like a cut link until its peers' next probes arrive.
-        let named = || awaited.iter().flat_map(|it| &it.culprits);
-        if !verdict.culprits.iter().any(|new| named().any(|old| old.rank == new.rank)) {
+        let is_covered_by = |incident: &Incident| {
+            let is_named = |new: &Culprit| incident.culprits.iter().any(|old| old.rank == new.rank);
+            // A node that returns looks like a cut link until the next probes arrive.
+            (incident.kind, verdict.kind) == (Kind::NodeLost, Kind::LinkDown)
+                || verdict.culprits.iter().any(is_named)
+        };
+        if !awaited.iter().any(is_covered_by) {
             let patience = Short(self.job.patience());
             let incident = Incident {
                 outcome: IncidentOutcome::Waiting,
@@ -90,6 +93,11 @@ impl Reconciler<'_> {
             self.job.awaited.push(incident);
         }
         None
+    }
+
+    fn first_awaited_verdict(&self) -> Verdict {
+        let Incident { kind, culprits, evidence, ras_suspects, .. } = self.job.awaited[0].clone();
+        Verdict { culprits, evidence, ras_suspects, ..Verdict::new(kind, self.job.patience()) }
     }
 
     /// Whether the patience is used up. It counts from the start of the wait's first fault, so
@@ -120,7 +128,10 @@ impl Reconciler<'_> {
                     && (process.stopped.is_none() && process.silence() < MAX_REPORT_AGE)
             }),
             Kind::NodeLost if self.nodes.witness(now, node, MAX_REPORT_AGE).is_some() => true,
-            _ => self.nodes.is_fresh(now, node),
+            _ => {
+                self.nodes.is_fresh(now, node)
+                    || self.last_progress_age().is_some_and(|age| age < MAX_REPORT_AGE)
+            }
         };
         let mut awaited = self.job.awaited.iter();
         awaited.all(|it| it.culprits.iter().all(|culprit| has_returned(it.kind, culprit)))

@@ -135,7 +135,7 @@ impl Reconciler<'_> {
         self.last_progress_age().is_some_and(|age| age < self.view().watched)
     }
 
-    fn last_progress_age(&self) -> Option<Duration> {
+    pub(super) fn last_progress_age(&self) -> Option<Duration> {
         let age = |seen: SeenRank| {
             let finished = seen.process.counters.iter().filter(|it| it.finished > 0);
             let step = seen.process.step.map(|_| seen.process.step_age);

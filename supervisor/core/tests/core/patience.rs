@@ -180,6 +180,16 @@ fn a_new_controller_carries_on_with_the_wait() {
 }
 
 #[test]
+fn a_rank_whose_node_stops_reporting_has_not_been_seen_to_thaw() {
+    let mut harness = patient("");
+    harness.freeze(1);
+    harness.advance(18.0);
+    harness.unheard.insert(1);
+    harness.advance(2.1);
+    assert_eq!((harness.last_incident().id, harness.last_incident().outcome), (1, Restarted));
+}
+
+#[test]
 fn a_node_with_no_controller_waits_as_long() {
     assert_eq!(patient("").cluster.orders(&name(1)).vigils[0].silent.as_secs(), 20);
 }

@@ -160,10 +160,13 @@ impl JobView {
             if known.incident.culprits != incident.culprits {
                 known.blamed_at = now;
             }
+            if known.is_awaited() {
+                known.waited_until = Some(now);
+            }
             known.incident = incident;
         } else if incident.id > self.last_taken_id {
             self.first_trouble.get_or_insert(now);
-            let seen = ObservedIncident { at: now, blamed_at: now, incident };
+            let seen = ObservedIncident { at: now, blamed_at: now, waited_until: None, incident };
             if incidents.len() < MAX_OBSERVATIONS || seen.is_verdict() {
                 incidents.push(seen);
             }

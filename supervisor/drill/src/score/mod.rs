@@ -56,7 +56,8 @@ pub struct Problem {
 pub enum ProblemKind {
     /// No incident reported the fault.
     NoVerdict,
-    /// The verdict came after the job's timeout and the drill's slack.
+    /// The verdict came after the job's timeout and the drill's slack, or the restart after its
+    /// patience and that slack.
     LateVerdict,
     /// The verdict has the wrong kind, misses a culprit or names a bystander.
     WrongBlame,
@@ -99,6 +100,7 @@ pub(crate) fn score(trial: &Trial, rules: Rules) -> Score {
     let missed = trial.expected.iter().filter_map(|it| check_expected(it, incidents, rules));
     let mut problems: Vec<_> = missed.collect();
     problems.extend(incidents.iter().filter_map(|seen| check_verdict(seen, trial)));
+    problems.extend(trial.expected.iter().filter_map(|it| check_wait(it, trial, rules)));
     let ras_right = is_ras_right(trial);
     if ras_right == Some(false) {
         problems.push(WrongBlame.because("RAS named a rank that was not hit"));
@@ -179,6 +181,15 @@ fn check_expected(
     let (took, bound) = (found.at.saturating_sub(verdict.at), verdict.within + rules.slack);
     let detail =
         format!("the verdict took {} ms, and may take {} ms", took.as_millis(), bound.as_millis());
+    (took > bound).then(|| LateVerdict.because(detail))
+}
+
+/// Checks that the supervisor waited for a fault no longer than the job's `restart.patience`.
+fn check_wait(verdict: &ExpectedVerdict, trial: &Trial, rules: Rules) -> Option<Problem> {
+    let until = find_match(verdict, &trial.observed.incidents)?.waited_until?;
+    let (took, bound) = (until.saturating_sub(verdict.at), trial.restart_patience + rules.slack);
+    let detail =
+        format!("the wait took {} ms, and may take {} ms", took.as_millis(), bound.as_millis());
     (took > bound).then(|| LateVerdict.because(detail))
 }
 

@@ -28,9 +28,15 @@ pub(crate) fn freeze() -> Trial {
         target,
         injected_at: ms(1000),
         expected: vec![ExpectedVerdict { at: ms(1000), within: ms(3000), kinds, culprits }],
+        restart_patience: Duration::ZERO,
         tolerance: Tolerance { restart: true, ..Tolerance::default() },
         observed: Observations {
-            incidents: vec![ObservedIncident { at: ms(4100), blamed_at: ms(4100), incident }],
+            incidents: vec![ObservedIncident {
+                at: ms(4100),
+                blamed_at: ms(4100),
+                waited_until: None,
+                incident,
+            }],
             ..Observations::default()
         },
         seen_at: Some(ms(4100)),
@@ -69,6 +75,23 @@ fn assert_fails(mut trial: Trial, kind: ProblemKind, spoil: impl FnOnce(&mut Tri
 fn the_right_verdict_in_time_passes_and_so_does_jitter() {
     assert_eq!(score(&freeze(), RULES).outcome, Outcome::Recovered);
     assert_eq!(score(&pause(), RULES).outcome, Outcome::Undisturbed);
+}
+
+#[test]
+fn a_restart_may_wait_for_the_patience_and_no_longer() {
+    let mut trial = Trial { restart_patience: ms(10_000), ..freeze() };
+    trial.observed.incidents[0].waited_until = Some(ms(11_400));
+    assert_fails(trial, LateVerdict, |it| it.observed.incidents[0].waited_until = Some(ms(11_600)));
+}
+
+#[test]
+fn a_pause_within_the_patience_must_be_named_and_restart_nothing() {
+    let mut trial = Trial { fault: Fault::Pause, restarted: false, ..freeze() };
+    trial.tolerance.restart = false;
+    incident(&mut trial).outcome = "cleared".into();
+    assert_eq!(score(&trial, RULES).outcome, Outcome::Undisturbed);
+    assert_fails(trial.clone(), NoVerdict, |it| it.observed.incidents.clear());
+    assert_fails(trial, FalseRestart, |it| incident(it).outcome = "restarted".into());
 }
 
 #[test]
