@@ -31,10 +31,22 @@ impl Engine {
 
     /// Runs `supervisor init` and `up` with one rank on each of so many local nodes.
     pub fn start(self, nodes: u32) -> Server {
+        self.start_edited(nodes, |job| job)
+    }
+
+    /// Starts the engine on one node, with no warm spare.
+    pub fn start_without_spare(self) -> Server {
+        self.start_edited(1, |job| {
+            assert!(job.contains("warm = true"), "the template restarts warm");
+            job.replace("warm = true", "warm = false")
+        })
+    }
+
+    fn start_edited(self, nodes: u32, edit: impl Fn(String) -> String) -> Server {
         let lab = Lab::with_patience(START_TIMEOUT);
         assert_eq!(lab.run(["init", self.name()]).code, Some(0));
         let template = fs::read_to_string(lab.path("supervisor.toml")).expect("init wrote it");
-        lab.write("supervisor.toml", self.adapt_template_to_cpu(&template));
+        lab.write("supervisor.toml", edit(self.adapt_template_to_cpu(&template)));
 
         let mut up = lab.command(["up", "--local-nodes", &nodes.to_string()]);
         for var in [

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use ringkeeper_host::process::descendants;
-use ringkeeper_integration::llm::Server;
 use ringkeeper_integration::llm::engines::{Engine, command_line};
+use ringkeeper_integration::llm::{Server, spares};
 use ringkeeper_integration::process::is_alive;
 use ringkeeper_integration::wait_for;
 
@@ -45,8 +45,9 @@ impl Target {
     }
 }
 
-/// Gives a line that says what was named.
+/// Strikes once the spares are parked. Gives a line that says what was named.
 pub fn strike(server: &Server, Target { rank, child }: Target, blow: Blow) -> String {
+    let spares = spares::await_parked(server);
     let resumed = || server.lab.logs().matches("resumed ").count();
     let (job, resumed_before, faults_before) = (server.job(), resumed(), server.lab.faults().len());
     let (footprint, launcher) = (Footprint::of(&job.pids()), job.pids()[rank as usize]);
@@ -62,6 +63,9 @@ pub fn strike(server: &Server, Target { rank, child }: Target, blow: Blow) -> St
     let took = started.elapsed();
     wait_for("the streams to be resumed", || (resumed() == resumed_before + STREAMS).then_some(()));
     footprint.assert_gone();
+    // A start that is cold in any part has a warning.
+    let after = server.job();
+    assert_eq!((BTreeSet::from_iter(after.pids()), after.warnings), (spares, Vec::new()));
 
     let faults = server.lab.faults().split_off(faults_before);
     let [fault] = faults.as_slice() else { panic!("one fault was made: {faults:#?}") };
@@ -69,9 +73,13 @@ pub fn strike(server: &Server, Target { rank, child }: Target, blow: Blow) -> St
     assert_eq!(fault.culprits[0].node, job.ranks[rank as usize].node);
     let named: Vec<_> = fault.children.iter().map(|it| (it.rank, it.pid)).collect();
     assert_eq!(named, Vec::from_iter(child.map(|_| (rank, pid))), "{fault:#?}");
+    // A CPU captures no graphs.
+    let phases: Vec<_> = fault.phases.iter().map(|it| it.name.as_str()).collect();
+    assert_eq!(phases, ["launch", "imports", "weights", "compile", "first-token"], "{fault:#?}");
     let title = fault.children.first().map_or("the API server", |it| &it.title);
     assert!(title.starts_with(child.unwrap_or_default()), "{fault:#?}");
-    format!("{blow:?} of {title} in rank {rank} passed in {took:.0?}")
+    let outage = fault.outage_ms.map(|ms| format!(", of which {ms} ms were the outage"));
+    format!("{blow:?} of {title} in rank {rank} passed in {took:.0?}{}", outage.unwrap_or_default())
 }
 
 pub fn end_cleanly(server: Server) {

@@ -2,6 +2,7 @@
 //!
 //! These tests are a program of their own, so that the engines' starts do not take the cores from
 //! the tests that watch a clock. Each engine is started once, since a start takes a minute.
+//! The templates restart warm, so each fault also wakes a parked engine.
 
 mod faults;
 
@@ -37,6 +38,18 @@ fn the_matrix_of_sglang() {
     run_matrix(Engine::Sglang);
 }
 
+#[test]
+#[ignore = "scripts/warm-soak runs it"]
+fn the_soak_of_vllm() {
+    soak(Engine::Vllm, 50);
+}
+
+#[test]
+#[ignore = "scripts/warm-soak runs it"]
+fn the_soak_of_sglang() {
+    soak(Engine::Sglang, 20);
+}
+
 /// Two nodes take three times as long, so they are left to the matrix.
 fn exercise(engine: Engine) {
     let server = engine.start(1);
@@ -64,6 +77,17 @@ fn run_matrix(engine: Engine) {
         }
         faults::end_cleanly(server);
     }
+}
+
+/// Kills and freezes each process in turn. Every restart must be warm, and every answer exact.
+fn soak(engine: Engine, faults: usize) {
+    let server = engine.start(1);
+    let targets = Target::all_of(engine, 1);
+    let blows = [Blow::Kill, Blow::Freeze].map(|blow| targets.map(|target| (target, blow)));
+    for (number, (target, blow)) in (1..=faults).zip(blows.into_iter().flatten().cycle()) {
+        println!("{} {number}/{faults}: {}", engine.name(), strike(&server, target, blow));
+    }
+    faults::end_cleanly(server);
 }
 
 /// Puts a second gateway in front of the engine, behind which streams break with no restart.

@@ -11,6 +11,7 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
+import resource
 import sys
 import threading
 from collections.abc import Sequence
@@ -32,8 +33,26 @@ class Child(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
     folder: str
+    umask: int
     processors: set[int]
+    limits: dict[int, tuple[int, int]]
     descriptors: list[int]
+
+    @classmethod
+    def of_this_process(cls, arguments: Sequence[str], descriptors: Sequence[int]) -> Child:
+        # `os.umask` can be read only by setting it, which other threads would notice.
+        with open("/proc/self/status", errors="replace") as status:
+            umask = next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
+        limits = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
+        return cls(
+            arguments=list(arguments),
+            environment=dict(os.environ),
+            folder=os.getcwd(),
+            umask=umask,
+            processors=os.sched_getaffinity(0),
+            limits={limit: resource.getrlimit(limit) for limit in limits},
+            descriptors=sorted({0, 1, 2, *map(int, descriptors)}),
+        )
 
 
 class ForkServer:
@@ -45,6 +64,7 @@ class ForkServer:
 
     def start(self) -> Child | None:
         """Forks the fork server, and returns None. Each child returns from here too, as itself."""
+        sys.stdout.flush()
         child = None
         while True:
             ours, theirs = Pipe()
@@ -65,14 +85,12 @@ class ForkServer:
         if os.fsdecode(arguments[0]) != sys.executable:
             return _decline("it runs another program than its parent's Python")
         if stale := self._inputs.find_stale(os.environ):
-            return _decline(f"its {stale} differs from the one that the imports saw")
-        numbers = sorted({0, 1, 2, *map(int, descriptors)})
-        processors = os.sched_getaffinity(0)
-        child = Child(list(arguments[1:]), dict(os.environ), os.getcwd(), processors, numbers)
+            return _decline(f"the imports were made under another {stale}")
+        child = Child.of_this_process(arguments[1:], descriptors)
         with self._lock, _Subreaper():
             try:
                 self._connection.send(child)
-                for number in numbers:
+                for number in child.descriptors:
                     send_handle(self._connection, number, 0)
                 return int(self._connection.recv())
             except (OSError, EOFError):
@@ -87,34 +105,43 @@ def _decline(reason: str) -> int | None:
 
 def _serve(connection: Connection) -> Child:
     """Forks a child for each request. Returns only in a child, and exits when the owner has."""
-    try:
-        while True:
+    while True:
+        try:
             child: Child = connection.recv()
             received = [recv_handle(connection) for _ in child.descriptors]
-            pid_reader, pid_writer = os.pipe()
-            if not (between := os.fork()):
-                if pid := os.fork():
-                    os.write(pid_writer, str(pid).encode())
-                    os._exit(0)
-                connection.close()
-                os.close(pid_reader)
-                os.close(pid_writer)
-                _take_over(child, received)
-                return child
-            for descriptor in (*received, pid_writer):
+            if not (pid := _fork_orphan()):
+                break
+            for descriptor in received:
                 os.close(descriptor)
-            # Once the process in between has been reaped, the child has its new parent.
-            os.waitpid(between, 0)
-            with open(pid_reader, "rb", buffering=0) as pipe:
-                connection.send(int(pipe.read(32)))
-    except BaseException:
-        os._exit(0)
+            connection.send(pid)
+        except BaseException:
+            os._exit(0)
+    connection.close()
+    _take_over(child, received)
+    return child
+
+
+def _fork_orphan() -> int:
+    """Like `os.fork`, but the child belongs to the nearest subreaper once the caller has its pid."""
+    reader, writer = Pipe(duplex=False)
+    with reader, writer:
+        if not (between := os.fork()):
+            if pid := os.fork():
+                writer.send(pid)
+                os._exit(0)
+            return 0
+        writer.close()
+        os.waitpid(between, 0)
+        return int(reader.recv())
 
 
 def _take_over(child: Child, received: list[int]) -> None:
     launch.assign(launch.differences(os.environ, child.environment))
     os.chdir(child.folder)
+    os.umask(child.umask)
     os.sched_setaffinity(0, child.processors)
+    for limit, values in child.limits.items():
+        resource.setrlimit(limit, values)
     # The descriptors first move out of the way, since one may have the number that another needs.
     moved = [fcntl.fcntl(it, fcntl.F_DUPFD, max(child.descriptors) + 1) for it in received]
     for descriptor in received:

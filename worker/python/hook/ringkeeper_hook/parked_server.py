@@ -17,7 +17,7 @@ import time
 from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
-from . import PARKED, SERVER, fork_safety, import_log, launch, server
+from . import PARKED, SERVER, fast_load, fork_safety, import_log, launch, server
 from .fork_server import Child, ForkServer
 from .import_inputs import ImportInputs
 
@@ -38,6 +38,7 @@ def main() -> None:
     if child := forks.start():
         _run_child(child, threads)
     else:
+        fast_load.apply()
         _run_server(spare.program)
 
 
@@ -116,7 +117,7 @@ class _Spare:
         if self._retries:
             warning = f"only some imports were made ahead, since {self._retries[0]}"
             launch.report_start(is_warm=True, warning=warning)
-        sys.argv[1:] = new[len(new) - len(sys.argv) + 1 :]
+        sys.argv[1:] = new[len(old) - len(sys.argv) + 1 :]
         _show_in_proc(old, new)
         del os.environ[SERVER], launched[SERVER]
         import_log.note_launch(launched)
@@ -125,10 +126,10 @@ class _Spare:
         fixed = len(old) - len(sys.argv) + 1
         if old != new and (old[:fixed] != new[:fixed] or old[fixed:] != sys.argv[1:]):
             return "the command has changed, and not only in the server's own arguments"
-        if old != new and self.inputs.has_read_arguments:
-            return "a module reads the server's arguments when it is imported"
+        if old != new and (reader := self.inputs.argument_reader):
+            return f"{reader} reads the server's arguments during an import"
         if stale := self.inputs.find_stale(os.environ):
-            return f"{stale} has changed, and is read when a module is imported"
+            return f"the imports were made under another {stale}"
         if hazard := fork_safety.find_hazard():
             return f"the imports have started {hazard}"
         return None
@@ -166,12 +167,15 @@ def _run_server(program: list[str]) -> None:
         path = os.path.abspath(program[0])
         loader = SourceFileLoader("__main__", path)
         variables.update(__file__=path, __loader__=loader)
-        exec(loader.source_to_code(loader.get_data(path), path), variables)
+        exec(loader.source_to_code(loader.get_data(path), path), variables)  # noqa: S102
 
 
 def _run_child(child: Child, threads_at_import: str | None) -> None:
     threads, torch = os.environ.get("OMP_NUM_THREADS", ""), sys.modules.get("torch")
     if torch and threads != threads_at_import and threads.isdigit():
         torch.set_num_threads(int(threads))
+    # Python reseeds only its own `random` at a fork.
+    if random := sys.modules.get("numpy.random"):
+        random.seed()
     sys.argv[:] = ["-c", child.arguments[-1]]
-    exec(child.arguments[-2], _empty_main())
+    exec(child.arguments[-2], _empty_main())  # noqa: S102
