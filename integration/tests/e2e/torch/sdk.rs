@@ -49,6 +49,23 @@ fn nccl_groups_are_aborted_together_and_an_abort_that_hangs_ends_the_rank() {
 }
 
 #[test]
+fn a_survivor_that_hangs_in_a_forming_group_ends_itself() {
+    let lab = Lab::new();
+    install(&lab);
+    let mut command = run(&lab, "--nproc-per-node 2 --max-restarts 2 --no-warm-restart");
+    command.args(["--silent-timeout=30s", "--collective-timeout=10m"]).arg(script("forming.py"));
+    command.env("PYTHONPATH", lab.path("site")).env("GLOO_SOCKET_IFNAME", "lo");
+    let mut up = lab.spawn(command);
+
+    wait_for("rank 0 to hang", || lab.path("forming").exists().then_some(()));
+    let pids = lab.await_running_after(0).pids();
+    kill(pids[1]);
+    let incident = await_fault(&lab, 1, &["making a process group in an ended ring has hung"]);
+    assert_eq!(incident.blame(), ("rank-exited", vec![(0, pids[0])]));
+    assert_eq!(up.await_exit(), Some(0));
+}
+
+#[test]
 fn the_example_keeps_its_survivor_and_ends_with_the_undisturbed_weights() {
     let lab = Lab::new();
     install(&lab);
