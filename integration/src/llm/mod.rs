@@ -88,8 +88,12 @@ pub fn post(url: &str, path: &str, body: impl AsRef<[u8]>) -> (u16, Value) {
 
 /// Streams a greedy completion.
 pub fn stream(url: &str, prompt: impl Into<Value>, max_tokens: u32) -> Stream {
+    stream_from(url, MODEL, prompt, max_tokens)
+}
+
+pub fn stream_from(url: &str, model: &str, prompt: impl Into<Value>, max_tokens: u32) -> Stream {
     let request = json!({
-        "model": MODEL, "prompt": prompt.into(), "max_tokens": max_tokens,
+        "model": model, "prompt": prompt.into(), "max_tokens": max_tokens,
         "temperature": 0, "stream": true,
     });
     let (status, events) = http::post(url, "/v1/completions", request.to_string().as_bytes());

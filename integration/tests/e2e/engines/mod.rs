@@ -6,6 +6,7 @@
 mod agents;
 mod fast_load;
 mod llama_cpp;
+mod parking;
 mod stand_ins;
 mod start_phases;
 mod templates;

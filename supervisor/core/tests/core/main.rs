@@ -18,4 +18,5 @@ mod slow_ranks;
 mod start_phases;
 mod store_outage;
 mod transport;
+mod warm_starts;
 mod wire_names;
