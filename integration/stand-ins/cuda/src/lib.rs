@@ -1,7 +1,7 @@
 //! A stand-in for `libcuda.so.1`, for tests: its GPUs are host memory, and its streams are threads.
 //!
-//! A misuse that a GPU might forgive panics, which ends the process. `CUDA_VISIBLE_DEVICES`, if it
-//! is empty, hides the GPUs.
+//! A misuse that a GPU might forgive panics, which ends the process. There are as many GPUs as
+//! `CUDA_VISIBLE_DEVICES` lists, or else eight.
 
 #![allow(
     non_snake_case,
@@ -42,6 +42,11 @@ thread_local! {
     static CONTEXT: Cell<usize> = const { Cell::new(0) };
 }
 
+fn gpus() -> c_int {
+    let listed = |list: String| list.split_terminator(',').count() as c_int;
+    std::env::var("CUDA_VISIBLE_DEVICES").map_or(GPUS, listed)
+}
+
 fn answer<T>(place: &mut T, value: T) -> Status {
     *place = value;
     SUCCESS
@@ -59,8 +64,7 @@ fn in_context(call: impl FnOnce()) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(_flags: c_uint) -> Status {
-    let are_hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty());
-    if are_hidden { NO_DEVICE } else { SUCCESS }
+    if gpus() == 0 { NO_DEVICE } else { SUCCESS }
 }
 
 #[unsafe(no_mangle)]
@@ -79,7 +83,7 @@ pub extern "C" fn cuGetErrorString(status: Status, text: &mut *const c_char) -> 
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetCount(count: &mut c_int) -> Status {
-    answer(count, GPUS)
+    answer(count, gpus())
 }
 
 #[unsafe(no_mangle)]
