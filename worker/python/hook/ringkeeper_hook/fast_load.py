@@ -78,8 +78,10 @@ def _find_folder(model: str) -> str | None:
             script = f"import sys; sys.path.insert(0, {launch.HOOK_FOLDER!r}); {script}"
             # If the hub cannot be reached, the model may still be in the cache.
             subprocess.run([sys.executable, "-c", script], check=False)
-        options = {"revision": revision, "local_files_only": True, "ignore_patterns": "*"}
-        return str(snapshot_download(model, **options))
+        # Ignoring every file keeps the hub from asking that the snapshot be complete.
+        return snapshot_download(
+            model, revision=revision, local_files_only=True, ignore_patterns="*"
+        )
     except Exception as error:
         launch.log(f"{model} is not in this node's cache: {type(error).__name__}")
         if _has_loader():

@@ -2,11 +2,11 @@
 
 import { formatDuration, h, svg } from "./dom.js";
 
-/** The parts of an incident's outage: its detection, the phases of the start, and what they leave. */
+/** The parts of an incident's outage: its detection, the phases of the start, and what they leave, if that is over 1%. */
 export function partsOfOutage({ detected_after_ms, outage_ms, phases }) {
   const parts = [{ name: "detection", ms: detected_after_ms }, ...phases];
   const rest = (outage_ms ?? 0) - total(parts);
-  return rest > 0 ? [...parts, { name: "other", ms: rest }] : parts;
+  return rest > outage_ms / 100 ? [...parts, { name: "other", ms: rest }] : parts;
 }
 
 export const total = (parts) => parts.reduce((sum, it) => sum + it.ms, 0);
