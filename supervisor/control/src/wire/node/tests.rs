@@ -98,6 +98,19 @@ fn a_node_that_polls_ras_is_refused_a_job_that_turns_it_off() {
 }
 
 #[test]
+fn the_containers_options_reach_only_a_node_that_reads_them() {
+    let job = "command = ['x']\ncontainer = { image = 'a', io_uring = true, cache_limit = '1KiB' }";
+    let mut cluster = cluster_with(job, upgraded("a"));
+    let reason = cluster.job_status(RunId(1)).unwrap().reason.unwrap();
+    assert!(reason.contains("would ignore `container.io_uring`"), "{reason}");
+
+    let abilities = vec![pb::Ability::TypedLaunch.into(), pb::Ability::ContainerOptions.into()];
+    attach(&mut cluster, pb::Report { abilities, ..upgraded("a") });
+    let container = launch_of(slot::Part::Rank, &cluster).unwrap().container_spec.unwrap();
+    assert_eq!((container.allows_io_uring, container.cache_limit), (true, Some(1024)));
+}
+
+#[test]
 fn probes_must_have_a_number_only_from_a_peer_that_has_been_upgraded() {
     let mut cluster = cluster_with(CONTAINER, upgraded("a"));
     attach(&mut cluster, released("b"));
