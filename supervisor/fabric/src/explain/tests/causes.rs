@@ -61,9 +61,13 @@ fn trouble_that_the_job_got_over_is_no_fault() {
         [rank1]:[W TCPStore.cpp:125] [c10d] recvValue failed: Connection reset by peer"#;
     assert_eq!(verdict(log), "");
     assert_eq!(verdict("NVRM: Xid (PCI:0000:3b:00): 63, Row Remapper"), "note gpu-fault []");
+}
+
+#[test]
+fn every_xid_that_needs_a_reset_is_a_fault() {
     for xid in [46, 110, 136, 143, 155, 156, 158] {
         let line = format!("NVRM: Xid (PCI:0000:3b:00): {xid}, pid=7");
-        assert_eq!(verdict(&line), "gpu-fault []");
+        assert_eq!(verdict(&line), "fault gpu-fault []");
     }
 }
 
