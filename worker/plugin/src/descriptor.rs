@@ -82,20 +82,32 @@ pub enum Event<'a> {
     KernelCh { parent: Handle, channel: u8 },
 }
 
+/// The kind of event that a descriptor is for, or 0 if it is null.
+///
+/// # Safety
+/// `descriptor` must be null, or a whole descriptor of this `VERSION`.
+#[inline(always)]
+pub unsafe fn kind<const VERSION: u8>(descriptor: *const c_void) -> u64 {
+    // SAFETY: by the contract.
+    unsafe {
+        match VERSION {
+            _ if descriptor.is_null() => 0,
+            ..5 => descriptor.cast::<u8>().read().into(),
+            _ => descriptor.cast::<u64>().read(),
+        }
+    }
+}
+
 impl Event<'_> {
     /// # Safety
-    /// `descriptor` must be null, or a whole descriptor of this `VERSION` that outlives the event.
+    /// `kind` must be the [`kind`] of a descriptor of this `VERSION` that outlives the event.
     #[inline(always)]
-    pub unsafe fn read<const VERSION: u8>(descriptor: *const c_void) -> Option<Self> {
-        if descriptor.is_null() {
+    pub unsafe fn read<const VERSION: u8>(descriptor: *const c_void, kind: u64) -> Option<Self> {
+        if kind == 0 {
             return None;
         }
         // SAFETY: by the contract, and each detail is read only for its own kind of event.
         unsafe {
-            let kind = match VERSION {
-                ..5 => descriptor.cast::<u8>().read().into(),
-                _ => descriptor.cast::<u64>().read(),
-            };
             let header = descriptor.cast::<Descriptor<()>>();
             let (parent, rank) = ((*header).parent, (*header).rank);
             let detail = (&raw const (*header).detail).cast::<c_void>();
@@ -128,6 +140,7 @@ unsafe fn operation<'a, const VERSION: u8, T>(detail: *const c_void) -> (Option<
 }
 
 impl Coll {
+    #[inline]
     pub fn signature(&self) -> Signature {
         let (function, root) = match self.function.bytes() {
             b"AllReduce" => (Function::AllReduce, 0),
@@ -149,12 +162,14 @@ impl Coll {
 
     /// Whether NCCL reports the end of this collective's transfers. For those through a switch that
     /// reduces (CollNet and NVLS), it reports only the start.
+    #[inline]
     pub fn reports_transfers(&self) -> bool {
         matches!(self.algorithm.bytes(), b"RING" | b"TREE" | b"PAT" | b"NVLS_TREE")
     }
 }
 
 impl Text {
+    #[inline]
     pub fn bytes(self) -> &'static [u8] {
         // SAFETY: a `Text` is a constant C string or null.
         if self.0.is_null() { &[] } else { unsafe { CStr::from_ptr(self.0) }.to_bytes() }

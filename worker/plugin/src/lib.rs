@@ -2,8 +2,8 @@
 //! sends and receives on the counter page, and its `tuner` chooses the algorithms.
 //!
 //! An operation is enqueued when the host has launched it, and entered when its kernel starts on the
-//! GPU. It is finished when the kernel has ended on every channel and its network transfers have
-//! ended too. NCCL may report a kernel's start and end too early, but never a transfer's end.
+//! GPU. It is finished when its network transfers have ended, or if it has none, when the kernel has
+//! on every channel. NCCL may report a kernel's start and end too early, but never a transfer's end.
 //!
 //! The plugin must never disturb its host program. It reports success whatever happens, and once a
 //! communicator is made it never allocates, sleeps or makes a system call. The handles that it gives
@@ -79,16 +79,16 @@ fn open(communicator: Option<u64>, name: Option<&CStr>) -> Option<Handle> {
 
 /// Records the start of an event. NCCL reports the stop only of one that gets a handle.
 #[inline(always)]
-fn start(context: Handle, event: Event) -> Option<Handle> {
-    match event {
+fn start(context: Handle, event: Option<Event>) -> Option<Handle> {
+    match event? {
         Event::KernelCh { parent, .. } => {
             let number = parent.number_of(Kind::Operation)?;
-            tracker_of(parent)?.channel_started(number);
-            Some(parent.with(Kind::Channel, number))
+            tracker_of(parent)?.channel_started(number).then(|| parent.with(Kind::Channel, number))
         }
+        // Another process's transfer comes with a handle of that process.
+        Event::ProxyOp { detail, .. } if detail.pid != pid() => None,
         Event::ProxyOp { parent, detail } => {
-            // Another process's transfer comes with a handle of that process.
-            let number = parent.number_of(Kind::Operation).filter(|_| detail.pid == pid())?;
+            let number = parent.number_of(Kind::Operation)?;
             let is_followed = tracker_of(parent)?.transfer_started(number, detail.is_send != 0);
             is_followed.then(|| parent.with(Kind::Transfer, number))
         }

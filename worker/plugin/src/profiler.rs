@@ -12,7 +12,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Once;
 
-use crate::descriptor::{COLL, Event, GROUP, KERNEL_CH, P2P, PROXY_OP};
+use crate::descriptor::{self, COLL, Event, GROUP, KERNEL_CH, P2P, PROXY_OP};
 use crate::event_log;
 use crate::handle::Handle;
 
@@ -108,6 +108,8 @@ fn init(context: Out<Handle>, mask: Out<c_int>, id: Option<u64>, name: Option<&C
     set(context, tracker.unwrap_or_default())
 }
 
+/// Channels and transfers come dozens of times for each collective, so they have a path of their own
+/// that is as short as can be.
 unsafe extern "C" fn start<const VERSION: u8>(
     context: Handle,
     handle: Out<Handle>,
@@ -115,26 +117,34 @@ unsafe extern "C" fn start<const VERSION: u8>(
 ) -> c_int {
     // SAFETY: NCCL passes a whole descriptor of the version that it chose.
     unsafe {
-        if event_log::is_open() {
-            return start_and_log::<VERSION>(context, handle, descriptor);
-        }
-        let event = Event::read::<VERSION>(descriptor);
-        set(handle, event.and_then(|event| crate::start(context, event)).unwrap_or_default())
+        let kind = descriptor::kind::<VERSION>(descriptor);
+        let started = match (kind, event_log::is_open()) {
+            (KERNEL_CH, false) => {
+                crate::start(context, Event::read::<VERSION>(descriptor, KERNEL_CH))
+            }
+            (PROXY_OP, false) => {
+                crate::start(context, Event::read::<VERSION>(descriptor, PROXY_OP))
+            }
+            _ => return start_any::<VERSION>(context, handle, descriptor),
+        };
+        set(handle, started.unwrap_or_default())
     }
 }
 
-/// This is kept out of [`start`], which runs dozens of times for each collective.
-#[cold]
 #[inline(never)]
-unsafe fn start_and_log<const VERSION: u8>(
+unsafe extern "C" fn start_any<const VERSION: u8>(
     context: Handle,
     handle: Out<Handle>,
     descriptor: *const c_void,
 ) -> c_int {
     // SAFETY: the same contract.
-    let event = unsafe { Event::read::<VERSION>(descriptor) };
-    let started = |event| event_log::started(context, event, crate::start(context, event));
-    set(handle, event.map(started).unwrap_or_default())
+    let event =
+        unsafe { Event::read::<VERSION>(descriptor, descriptor::kind::<VERSION>(descriptor)) };
+    let mut started = crate::start(context, event);
+    if let Some(event) = event.filter(|_| event_log::is_open()) {
+        started = Some(event_log::started(context, event, started));
+    }
+    set(handle, started.unwrap_or_default())
 }
 
 extern "C" fn stop(event: Handle) -> c_int {

@@ -32,12 +32,13 @@ pub struct Record {
     follows_receives: AtomicBool,
     follows_sends: AtomicBool,
     channels_started: AtomicU16,
-    channels_stopped: AtomicU16,
+    channels_open: AtomicU16,
     transfers_started: AtomicU16,
     transfers_stopped: AtomicU16,
 }
 
 impl Record {
+    #[inline]
     pub fn fill(&self, number: u64, operation: &Operation) {
         self.launch.store(operation.launch, Relaxed);
         for (word, value) in self.signature.iter().zip(operation.signature) {
@@ -48,7 +49,7 @@ impl Record {
         self.follows_receives.store(operation.reports_transfers, Relaxed);
         self.follows_sends.store(operation.reports_transfers, Relaxed);
         self.channels_started.store(0, Relaxed);
-        self.channels_stopped.store(0, Relaxed);
+        self.channels_open.store(0, Relaxed);
         self.transfers_started.store(0, Relaxed);
         self.transfers_stopped.store(0, Relaxed);
         self.number.store(number, Release);
@@ -75,9 +76,19 @@ impl Record {
         increment(&self.channels_started) == 1
     }
 
+    /// Returns whether the end of a channel that has just started is followed. It is not if the
+    /// operation has transfers, whose ends say the same and are never reported early.
+    pub fn follow_channel(&self) -> bool {
+        let is_followed = !self.has_transfers();
+        if is_followed {
+            increment(&self.channels_open);
+        }
+        is_followed
+    }
+
     /// Returns whether the kernel has now ended.
     pub fn stop_channel(&self) -> bool {
-        increment(&self.channels_stopped);
+        self.channels_open.store(self.channels_open.load(Relaxed).wrapping_sub(1), Relaxed);
         self.has_kernel_ended()
     }
 
@@ -112,8 +123,9 @@ impl Record {
 
     /// If NCCL gave no count of channels, those that have started stand for all.
     fn has_kernel_ended(&self) -> bool {
-        let expected = self.channels_started.load(Relaxed).max(self.channels.load(Relaxed).into());
-        self.channels_stopped.load(Relaxed) >= expected.max(1)
+        let expected = || if self.has_transfers() { 1 } else { self.channels.load(Relaxed).max(1) };
+        self.channels_open.load(Relaxed) == 0
+            && self.channels_started.load(Relaxed) >= expected().into()
     }
 }
 

@@ -6,9 +6,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use ringkeeper_page::{CounterKind, CounterSlot, CounterSource, Signature, SlotLabel, Writer};
+use spin::mutex::SpinMutex;
 
 use crate::lanes::{COLLECTIVES, Lanes, MAX_LANES, Route};
 use crate::record::{Operation, Record};
@@ -26,7 +26,8 @@ pub struct Tracker {
     newest: AtomicU64,
     records: Box<[Record; MAX_UNFINISHED as usize]>,
     lanes: Lanes,
-    progress: Mutex<Progress>,
+    /// It is held for nanoseconds, and sleeping on it would be a system call.
+    progress: SpinMutex<Progress>,
 }
 
 /// What the page has been told.
@@ -62,14 +63,14 @@ impl Tracker {
         if !self.identified.load(Relaxed) {
             self.identified.store(true, Relaxed);
             let (communicator, before) = (Some(communicator), self.newest.load(Relaxed));
-            *self.lock() =
+            *self.progress.lock() =
                 Progress { communicator, entered: before, finished: before, ..Progress::default() };
             self.lanes.reset(self.claim_slot(COLLECTIVES, 0, CounterKind::Collectives));
         }
     }
 
     fn claim_slot(&self, lane: usize, salt: u64, kind: CounterKind) -> Option<usize> {
-        let mut progress = self.lock();
+        let mut progress = self.progress.lock();
         let (communicator, source) = (progress.communicator? ^ salt, CounterSource::Plugin);
         let label = SlotLabel { pid: crate::pid(), communicator, source, kind };
         Some(progress.slots[lane].insert(self.page.claim_labelled(label)?).index())
@@ -77,7 +78,7 @@ impl Tracker {
 
     pub fn release(&self) {
         self.lanes.reset(None);
-        *self.lock() = Progress::default();
+        *self.progress.lock() = Progress::default();
         self.identified.store(false, Relaxed);
         self.claimed.store(false, Release);
     }
@@ -86,6 +87,7 @@ impl Tracker {
         self.launches.store(self.launches.load(Relaxed) + 1, Relaxed);
     }
 
+    #[inline]
     pub fn enqueue_collective(
         &self,
         call: Signature,
@@ -118,11 +120,15 @@ impl Tracker {
         number
     }
 
-    #[inline]
-    pub fn channel_started(&self, number: u64) {
-        if self.record(number).is_none_or(Record::start_channel) {
+    /// Returns whether the end of the channel is of interest.
+    #[inline(always)]
+    pub fn channel_started(&self, number: u64) -> bool {
+        let record = self.record(number);
+        let is_followed = record.is_some_and(Record::follow_channel);
+        if record.is_none_or(Record::start_channel) {
             self.advance(number, Self::enter);
         }
+        is_followed
     }
 
     #[inline]
@@ -157,7 +163,8 @@ impl Tracker {
                 (_, None) => {}
             }
         }
-        Some(())
+        // Its transfers may have ended before its kernel's start was reported.
+        self.finish(number, progress)
     }
 
     /// Counts operations as finished, in order, if this one now has. Its kernel and its transfers
@@ -193,7 +200,7 @@ impl Tracker {
     /// no counters are better than wrong ones.
     #[inline(never)]
     fn advance(&self, number: u64, step: impl FnOnce(&Self, u64, &mut Progress) -> Option<()>) {
-        let mut progress = self.lock();
+        let mut progress = self.progress.lock();
         if progress.communicator.is_some() && step(self, number, &mut progress).is_none() {
             progress.communicator = None;
             // The slots stay taken, because the program's thread goes on counting what it enqueues.
@@ -204,18 +211,6 @@ impl Tracker {
     /// The record of an operation, or `None` once a newer one has overwritten it.
     fn record(&self, number: u64) -> Option<&Record> {
         Some(&self.records[(number % MAX_UNFINISHED) as usize]).filter(|it| it.is_for(number))
-    }
-
-    /// Spins, since the lock is held for nanoseconds and sleeping would be a system call.
-    #[inline]
-    fn lock(&self) -> MutexGuard<'_, Progress> {
-        loop {
-            match self.progress.try_lock() {
-                Ok(progress) => return progress,
-                Err(TryLockError::Poisoned(poisoned)) => return poisoned.into_inner(),
-                Err(TryLockError::WouldBlock) => std::hint::spin_loop(),
-            }
-        }
     }
 }
 

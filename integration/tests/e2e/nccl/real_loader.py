@@ -55,7 +55,7 @@ symbols = {}
 for line in subprocess.check_output(
     ["nm", "-C", "--defined-only", library], text=True
 ).splitlines():
-    if "[clone" not in line:
+    if "[clone" not in line and "::" not in line:
         symbols[line[19:].partition("(")[0]] = int(line[:16], 16)
 nccl = ctypes.CDLL(library)
 base = (
@@ -86,7 +86,7 @@ class Struct:
 
 def call(name, *arguments):
     function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * len(arguments))
-    assert function(base + symbols[f"ncclProfiler{name}"])(*arguments) == 0, name
+    assert function(base + symbols[name])(*arguments) == 0, name
 
 
 def save(step):
@@ -94,27 +94,22 @@ def save(step):
 
 
 def launch(queue, task):
+    """Returns the fields by which a transfer or a channel refers to the task."""
     # A queue begins with the address of its first task.
     plan = Struct("ncclKernelPlan", comm=comm.address, **{queue: task.address})
-    for step in [
-        "StartGroupEvent",
-        "StartTaskEvents",
-        "StopTaskEvents",
-        "StopGroupEvent",
-    ]:
-        call(step, plan.address)
-
-
-def under(task):
+    call("ncclProfilerStartGroupEvent", plan.address)
+    call("ncclProfilerStartTaskEvents", plan.address)
     handles = {
         "profilerContext": comm["profilerContext"],
         "taskEventHandle": task["eventHandle"],
     }
+    call("ncclProfilerStopTaskEvents", plan.address)
+    call("ncclProfilerStopGroupEvent", plan.address)
     return {"eActivationMask": mask, **handles}
 
 
 def proxy_arguments(task):
-    sub = Struct("ncclProxySubArgs", pid=os.getpid(), **under(task))
+    sub = Struct("ncclProxySubArgs", pid=os.getpid(), **task)
     return Struct(
         "ncclProxyArgs", sliceSteps=1, subs=int.from_bytes(sub.memory, "little")
     )
@@ -123,35 +118,36 @@ def proxy_arguments(task):
 def start_channel(task):
     """Returns a function that stops the channel."""
     if "ncclProfilerWorkOp" in layouts:
-        channel, index = Struct("ncclProfilerWorkOp", **under(task)), []
+        channel, index = Struct("ncclProfilerWorkOp", **task), []
     else:
         channel, index = proxy_arguments(task), [0]
-    call("StartKernelChEvent", channel.address, *index, 0)
-    return lambda: call("StopKernelChEvent", channel.address, *index, 0)
+    call("ncclProfilerStartKernelChEvent", channel.address, *index, 0)
+    return lambda: call("ncclProfilerStopKernelChEvent", channel.address, *index, 0)
 
 
+call("ncclInitEnv")
 comm = Struct("ncclComm", commHash=0xC0FFEE, rank=1, nRanks=2)
-call("PluginInit", comm.address)
+call("ncclProfilerPluginInit", comm.address)
 mask = ctypes.c_int.from_address(base + symbols["ncclProfilerEventMask"]).value
 
 common = {"count": 256, "datatype": FLOAT32, "nChannels": 2, "eActivationMask": mask}
-all_reduce = Struct("ncclTaskColl", func=ALL_REDUCE, algorithm=RING, **common)
-launch("collTaskQueue", all_reduce)
+all_reduce = launch(
+    "collTaskQueue", Struct("ncclTaskColl", func=ALL_REDUCE, algorithm=RING, **common)
+)
 transfer = proxy_arguments(all_reduce)
-call("StartProxyOpEvent", 0, transfer.address)
+call("ncclProfilerStartProxyOpEvent", 0, transfer.address)
 save("enqueued")
 for _ in range(2):
     start_channel(all_reduce)()
 save("transferring")
-call("StopProxyOpEvent", 0, transfer.address)
+call("ncclProfilerStopProxyOpEvent", 0, transfer.address)
 save("finished")
 
-receive = Struct("ncclTaskP2p", func=RECEIVE, root=0, **common)
-launch("p2pTaskQueue", receive)
+receive = launch("p2pTaskQueue", Struct("ncclTaskP2p", func=RECEIVE, root=0, **common))
 stop_channel = start_channel(receive)
 save("receiving")
 stop_channel()
 save("received")
 
-call("PluginFinalize", comm.address)
+call("ncclProfilerPluginFinalize", comm.address)
 save("finalized")

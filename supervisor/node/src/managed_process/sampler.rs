@@ -216,6 +216,8 @@ fn report_counters((counters, ages): (&ringkeeper_page::Counters, &CounterAges))
 
 #[cfg(test)]
 mod tests {
+    use std::process::Stdio;
+
     use ringkeeper_page::{Signature, SlotLabel, Writer};
 
     use super::*;
@@ -253,6 +255,24 @@ mod tests {
         // When NCCL reports the kernel's end too early, the hook still shows the wait.
         plugin.finish(Signature::BARRIER);
         assert_eq!(sample(), (200, 0));
+    }
+
+    #[tokio::test]
+    async fn a_compiler_under_the_rank_is_long_work() {
+        let mut compiler = tokio::process::Command::new("sh");
+        let _compiler =
+            compiler.arg0("nvcc").stdin(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+        let tracker = ProcessTracker::new(std::process::id(), ExitWatcher::new());
+        let mut sampler = Sampler::new(tracker, None);
+        assert_eq!(sampler.report().long_work_age_ms, None);
+        let is_seen = async {
+            while sampler.report().long_work_age_ms != Some(0) {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+                sampler.tracker.find();
+                sampler.sample(TICK, None);
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), is_seen).await.expect("the compiler's title");
     }
 
     #[test]
