@@ -5,7 +5,6 @@ use std::fs;
 use std::time::Duration;
 
 use ringkeeper_host::process::{Stat, descendants};
-use serde_json::json;
 
 use super::Server;
 use super::engines::command_line;
@@ -14,18 +13,9 @@ use crate::wait_within;
 /// A real engine's imports take a quarter of a minute on an idle machine.
 const PARKING_TIMEOUT: Duration = Duration::from_mins(5);
 
-/// Asks for a token, since a spare is parked only after progress.
-#[track_caller]
-pub fn make_progress(server: &Server) {
-    let request = json!({"prompt": "1, 2, 3,", "max_tokens": 2, "temperature": 0});
-    let (status, answer) = server.post("/v1/completions", request.to_string());
-    assert_eq!(status, 200, "{answer}");
-}
-
 /// Waits until each rank has a spare that has made its imports, and returns their pids.
 #[track_caller]
 pub fn await_parked(server: &Server) -> BTreeSet<u32> {
-    make_progress(server);
     let ranks = server.job().pids();
     wait_within(PARKING_TIMEOUT, "the spares to be parked", || {
         let parked: BTreeSet<_> = find(server, &ranks).filter(|pid| awaits_input(*pid)).collect();

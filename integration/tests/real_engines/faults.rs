@@ -9,7 +9,7 @@ use std::time::Instant;
 use ringkeeper_host::process::descendants;
 use ringkeeper_integration::llm::engines::{Engine, command_line};
 use ringkeeper_integration::llm::{Server, spares};
-use ringkeeper_integration::process::is_alive;
+use ringkeeper_integration::process::{freeze, is_alive, kill};
 use ringkeeper_integration::wait_for;
 
 use super::run_client;
@@ -22,6 +22,15 @@ const SHARED: &str = "/dev/shm";
 pub enum Blow {
     Kill,
     Freeze,
+}
+
+impl Blow {
+    pub fn deal(self, pid: u32) {
+        match self {
+            Self::Kill => kill(pid),
+            Self::Freeze => freeze(pid),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -45,23 +54,40 @@ impl Target {
     }
 }
 
-/// Strikes once the spares are parked. Gives a line that says what was named.
-pub fn strike(server: &Server, Target { rank, child }: Target, blow: Blow) -> String {
+/// Strikes under a stream in each API. Gives a line that says what was named.
+pub fn strike(server: &Server, target: Target, blow: Blow) -> String {
+    let signal = match blow {
+        Blow::Kill => "SIGKILL",
+        Blow::Freeze => "SIGSTOP",
+    };
+    strike_under(server, target, blow, STREAMS, |pid| {
+        run_client("through_a_fault.py", &[&server.url, signal, &pid.to_string()]);
+    })
+}
+
+/// Once the spares are parked, has `clients` deal the blow to a pid in the midst of their streams.
+pub fn strike_under(
+    server: &Server,
+    Target { rank, child }: Target,
+    blow: Blow,
+    streams: usize,
+    clients: impl FnOnce(u32),
+) -> String {
     let spares = spares::await_parked(server);
     let resumed = || server.lab.logs().matches("resumed ").count();
     let (job, resumed_before, faults_before) = (server.job(), resumed(), server.lab.faults().len());
     let (footprint, launcher) = (Footprint::of(&job.pids()), job.pids()[rank as usize]);
     let is_target = |pid: &u32| child.is_some_and(|title| command_line(*pid)[0].starts_with(title));
     let pid = descendants(launcher).into_iter().find(is_target).unwrap_or(launcher);
-    let (signal, kind) = match blow {
-        Blow::Kill => ("SIGKILL", "rank-exited"),
-        Blow::Freeze => ("SIGSTOP", "rank-frozen"),
+    let kind = match blow {
+        Blow::Kill => "rank-exited",
+        Blow::Freeze => "rank-frozen",
     };
 
     let started = Instant::now();
-    run_client("through_a_fault.py", &[&server.url, signal, &pid.to_string()]);
+    clients(pid);
     let took = started.elapsed();
-    wait_for("the streams to be resumed", || (resumed() == resumed_before + STREAMS).then_some(()));
+    wait_for("the streams to be resumed", || (resumed() == resumed_before + streams).then_some(()));
     footprint.assert_gone();
     // A start that is cold in any part has a warning.
     let after = server.job();

@@ -5,6 +5,7 @@
 //! The templates restart warm, so each fault also wakes a parked engine.
 
 mod faults;
+mod soak;
 
 use std::process::Command;
 
@@ -41,13 +42,13 @@ fn the_matrix_of_sglang() {
 #[test]
 #[ignore = "scripts/warm-soak runs it"]
 fn the_soak_of_vllm() {
-    soak(Engine::Vllm, 50);
+    soak::run(Engine::Vllm, 50);
 }
 
 #[test]
 #[ignore = "scripts/warm-soak runs it"]
 fn the_soak_of_sglang() {
-    soak(Engine::Sglang, 20);
+    soak::run(Engine::Sglang, 20);
 }
 
 /// Two nodes take three times as long, so they are left to the matrix.
@@ -77,17 +78,6 @@ fn run_matrix(engine: Engine) {
         }
         faults::end_cleanly(server);
     }
-}
-
-/// Kills and freezes each process in turn. Every restart must be warm, and every answer exact.
-fn soak(engine: Engine, faults: usize) {
-    let server = engine.start(1);
-    let targets = Target::all_of(engine, 1);
-    let blows = [Blow::Kill, Blow::Freeze].map(|blow| targets.map(|target| (target, blow)));
-    for (number, (target, blow)) in (1..=faults).zip(blows.into_iter().flatten().cycle()) {
-        println!("{} {number}/{faults}: {}", engine.name(), strike(&server, target, blow));
-    }
-    faults::end_cleanly(server);
 }
 
 /// Puts a second gateway in front of the engine, behind which streams break with no restart.

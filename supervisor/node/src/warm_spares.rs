@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use ringkeeper_proto::env;
 use ringkeeper_proto::node::{Launch, Slot};
 use tokio::process::Child;
+use tokio::runtime::Handle;
 
+use crate::container::remove_by_marker;
 use crate::file_thread::FileThread;
 use crate::keeper::protocol::{Connection, LaunchSpec};
 use crate::keeper::rank_files::IMPORT_LOG;
@@ -81,6 +83,8 @@ pub(crate) struct WarmSpare {
     /// `None` once the spare has been dismissed.
     connection: Option<Connection>,
     keeper: Child,
+    /// The marker of its container, if it has one.
+    marker: Option<PathBuf>,
 }
 
 impl WarmSpare {
@@ -105,15 +109,24 @@ impl WarmSpare {
             spec.set_variable(env::PARKED, "1");
             Ok::<_, String>(spec)
         });
-        let (connection, keeper) = start_keeper(&files, &prepared.await?).await?;
-        Ok(Self { slot, connection: Some(connection), keeper })
+        let spec = prepared.await?;
+        let (connection, keeper) = start_keeper(&files, &spec).await?;
+        let marker = spec.container.map(|container| container.marker);
+        Ok(Self { slot, connection: Some(connection), keeper, marker })
     }
 
     /// Hands `spec` to the spare's keeper, which starts it cold if the spare cannot take it up.
     /// Returns `None` if that keeper has died.
-    pub async fn wake(self, spec: &LaunchSpec) -> Option<Connection> {
-        let mut connection = self.connection?;
-        connection.send(spec).await.ok().map(|()| connection)
+    pub async fn wake(mut self, spec: &LaunchSpec) -> Option<Connection> {
+        let mut connection = self.connection.take()?;
+        connection.send(spec).await.inspect_err(|_| self.clean_up()).ok().map(|()| connection)
+    }
+
+    /// Removes the container that the keeper has left, if it was killed.
+    fn clean_up(self) {
+        if let Some(marker) = self.marker {
+            tokio::task::spawn_blocking(|| Handle::current().block_on(remove_by_marker(marker)));
+        }
     }
 
     fn replaces(&self, slot: Slot) -> bool {
@@ -157,7 +170,8 @@ impl WarmSpares {
 
     /// The runs of the spares whose keepers have not exited yet.
     pub fn runs(&mut self) -> Vec<u64> {
-        self.spares.retain_mut(|spare| matches!(spare.keeper.try_wait(), Ok(None)));
+        let has_exited = |spare: &mut WarmSpare| !matches!(spare.keeper.try_wait(), Ok(None));
+        self.spares.extract_if(.., has_exited).for_each(WarmSpare::clean_up);
         self.spares.iter().map(|spare| spare.slot.run).collect()
     }
 }

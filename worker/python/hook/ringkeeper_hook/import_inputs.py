@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import launch
+from . import PARKED, launch
 
 #: Prefixes of the variables that are read by the loader, the interpreter or a native library.
 _READ_NATIVELY = ("LD_", "PYTHON", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "MALLOC_")
@@ -55,7 +55,7 @@ class ImportInputs:
         return ", ".join(name for name, value in changes.items() if self._is_stale(name, value))
 
     def _is_stale(self, name: str, value: str | None) -> bool:
-        if name in (*_APPLIED_LATER, *_ONLY_SPEED):
+        if name in (PARKED, *_APPLIED_LATER, *_ONLY_SPEED):
             return False
         if name == "LD_PRELOAD":
             return not _is_preloaded(value or "")
