@@ -64,6 +64,11 @@ pub fn hold_folder(folder: &Path, python: &str) -> Result<()> {
     })
 }
 
+/// The folder of a check's notes. Beside the script, Python would take `torch` for a package.
+pub fn check_folder(scratch: impl AsRef<Path>, check: &str) -> PathBuf {
+    scratch.as_ref().join("checks").join(check)
+}
+
 fn describe_gpus() -> Result<String, String> {
     let survey = gpu::survey().map_err(|it| it.to_string())?;
     let first = survey.readings.first().ok_or("NVML lists no GPU")?;
@@ -100,7 +105,7 @@ impl<'a> Scratch<'a> {
         let scratch = Self(folder);
         fs::write(folder.join(TORCH_SCRIPT), include_str!("torch_rank.py")).with_context(cannot)?;
         for check in crate::check_names() {
-            fs::create_dir_all(folder.join(check)).with_context(cannot)?;
+            fs::create_dir_all(check_folder(folder, check)).with_context(cannot)?;
         }
         Ok(scratch)
     }

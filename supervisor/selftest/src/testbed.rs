@@ -3,25 +3,26 @@
 //! A member of a cluster uses the cluster. Any other machine gets daemons of its own in a throw-away
 //! home, as for `supervisor run`, so that its settings and its record stay as they are.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::{join_all, try_join_all};
-use ringkeeper_client::job::JobBuilder;
+use ringkeeper_client::job::{JobBuilder, LoadedJob};
 use ringkeeper_client::{Client, Failure, HasState, RunningTask, describe_exit};
 use ringkeeper_core::NodeState;
 use ringkeeper_host::{Home, program};
 use ringkeeper_machine::run_homes::{RunHome, merged};
 use ringkeeper_machine::{Settings, await_own_nodes, await_retirement};
+use ringkeeper_proto::SYSTEM_JOB_PREFIX;
 use ringkeeper_proto::node::Launch;
-use ringkeeper_proto::operator::Node;
+use ringkeeper_proto::operator::{Job, Node, Receipt};
 use ringkeeper_proto::task::event::Kind;
-use ringkeeper_proto::{SYSTEM_JOB_PREFIX, is_system_job};
 use serde::de::DeserializeOwned;
 
 use crate::Options;
-use crate::node::Inventory;
+use crate::node::{Inventory, check_folder};
 use crate::notes::Notes;
 
 /// The fewest ranks of which a majority can tell which one is at fault.
@@ -40,6 +41,7 @@ pub struct Testbed<'a> {
     pub nodes: Vec<(Node, Inventory)>,
     /// Each node's task that keeps its scratch folder.
     holders: Vec<RunningTask>,
+    runs: RefCell<Vec<u64>>,
 }
 
 /// How many ranks a job has.
@@ -83,8 +85,8 @@ impl<'a> Testbed<'a> {
         let home = run_home.as_ref().map_or(user_home, |it| &it.home);
         let (settings, client) = (Settings::load(home)?, ringkeeper_machine::client(home));
         let folder = format!("/tmp/ringkeeper-selftest-{:016x}", fastrand::u64(..));
-        let (nodes, holders) = Default::default();
-        Ok(Self { user_home, options, run_home, settings, client, folder, nodes, holders })
+        let (nodes, holders, runs) = Default::default();
+        Ok(Self { user_home, options, run_home, settings, client, folder, nodes, holders, runs })
     }
 
     /// Asks each ready node that offers GPUs what it has, and has it keep a scratch folder for up
@@ -103,10 +105,27 @@ impl<'a> Testbed<'a> {
         Ok(())
     }
 
-    /// Removes the scratch folders, and waits for a lone machine's daemons to exit.
+    /// Submits a job that ends with this process at the latest.
+    pub async fn submit(&self, job: &LoadedJob) -> Result<Receipt, Failure> {
+        let receipt = self.client.submit(job, &self.settings.machine(), false).await?;
+        self.runs.borrow_mut().push(receipt.run);
+        Ok(receipt)
+    }
+
+    /// Stops the jobs that an interrupt has left, removes the scratch folders, and waits for a lone
+    /// machine's daemons to exit.
     pub async fn close(&mut self) {
+        for run in self.runs.take() {
+            let _ = self.stop(run).await;
+        }
         join_all(self.holders.iter_mut().map(RunningTask::stop)).await;
         await_retirement(self.client.home()).await;
+    }
+
+    /// Stops a run, and waits until its processes are gone.
+    pub async fn stop(&self, run: u64) -> Result<(), Failure> {
+        self.client.stop(run, "its check is over").await?;
+        self.client.follow(run).until(Job::has_ended).await.map(drop)
     }
 
     /// The nodes on which CUDA shows a GPU.
@@ -145,7 +164,7 @@ impl<'a> Testbed<'a> {
             _ => [("NCCL_IB_HCA", "{node.hca}"), ("NCCL_IB_GID_INDEX", "{node.gid_index}")],
         });
         let job = JobBuilder::default()
-            .set("name", format!("{SYSTEM_JOB_PREFIX}selftest {check}"))
+            .set("name", job_name(check))
             .set_literals("on", &nodes[..layout.nodes])
             .set("nodes", layout.nodes as i64)
             .set("ranks_per_node", layout.ranks_per_node as i64)
@@ -169,7 +188,8 @@ impl<'a> Testbed<'a> {
 
     /// The notes that a check's ranks have left on all nodes.
     pub async fn notes(&self, check: &str) -> Result<Notes, Failure> {
-        let command = ["selftest-notes", &format!("{}/{check}", self.folder)];
+        let folder = check_folder(&self.folder, check).display().to_string();
+        let command = ["selftest-notes", &folder];
         let fetch = async |(node, _): &(Node, Inventory)| {
             let mut task = self.start_task(&node.name, &command, self.options.scale(FETCH_TIMEOUT));
             let notes = answer::<Notes>(&node.name, &mut task).await;
@@ -180,12 +200,12 @@ impl<'a> Testbed<'a> {
         Ok(try_join_all(self.gpu_nodes().map(fetch)).await?.into_iter().flatten().collect())
     }
 
-    /// The name of a job of the user's that has not ended, if there is one.
+    /// The name of another job that has not ended, if there is one.
     pub async fn live_job(&self) -> Result<Option<String>, Failure> {
         let jobs = merged::status(self.user_home, false).await?.jobs;
         Ok(jobs
             .into_iter()
-            .find(|it| !it.has_ended() && !is_system_job(&it.name))
+            .find(|it| !it.has_ended() && !it.name.starts_with(&job_name("")))
             .map(|it| it.name))
     }
 
@@ -210,6 +230,10 @@ impl<'a> Testbed<'a> {
             (self.variables().collect(), self.settings.task_launch(node, "/".into()));
         self.client.start_task(node, Launch { command, env, ..launch }, None, limit)
     }
+}
+
+fn job_name(check: &str) -> String {
+    format!("{SYSTEM_JOB_PREFIX}selftest {check}")
 }
 
 /// Reads a task's output until it is a whole JSON document.

@@ -12,7 +12,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -273,6 +272,6 @@ def main() -> None:
 
 try:
     main()
-except Exception:
-    note(f"error-{RANK}", f"rank {RANK}: {traceback.format_exc(limit=-2)}")
+except Exception as error:
+    note(f"error-{RANK}", f"rank {RANK}: {error!r:.500}")
     raise

@@ -11,6 +11,7 @@ use ringkeeper_core::{JobState, Kind};
 use ringkeeper_proto::operator::{Incident, Job, Receipt};
 use serde::Serialize;
 
+use crate::node::check_folder;
 use crate::notes::{self, Notes};
 use crate::report::{NotPassed, Outcome, require};
 use crate::testbed::{Size, Testbed};
@@ -45,14 +46,13 @@ impl<'a> Trial<'a> {
 
     /// Makes the job one whose ranks run in the check's folder.
     pub fn load(&self, job: &JobBuilder) -> Result<LoadedJob, Failure> {
-        let path = format!("{}/{}/job.toml", self.testbed.folder, self.name);
-        let job = job.build(self.testbed.client.home(), path);
+        let path = check_folder(&self.testbed.folder, self.name).join("job.toml");
+        let job = job.build(self.testbed.client.home(), path.display().to_string());
         job.map_err(|error| Failure::failed(error.in_file("the check's job")))
     }
 
     pub async fn submit(&self, job: &LoadedJob) -> Result<Receipt, Failure> {
-        let Testbed { client, settings, .. } = self.testbed;
-        let receipt = client.submit(job, &settings.machine(), false).await?;
+        let receipt = self.testbed.submit(job).await?;
         self.runs.borrow_mut().push(receipt.run);
         self.attach(&format!("run-{}.toml", receipt.run), job.file.text().into());
         Ok(receipt)
@@ -109,20 +109,15 @@ impl<'a> Trial<'a> {
         self.runs.borrow().last().copied()
     }
 
-    /// Attaches what the runs have left, and stops those that have not ended.
+    /// Attaches what the runs have left, and then stops them. One that will not end thus still
+    /// leaves its record.
     pub async fn close(&self) -> Result<(), Failure> {
-        let (client, runs) = (&self.testbed.client, self.runs.take());
-        for &run in &runs {
-            client.stop(run, "its check is over").await?;
+        for run in self.runs.take() {
             self.attach_json(&format!("run-{run}-incidents.json"), &self.incidents(run).await?);
             self.attach(&format!("run-{run}.log"), self.output(run).await?);
-        }
-        if !runs.is_empty() {
             let notes = self.testbed.notes(self.name).await?;
             self.files.borrow_mut().extend(notes);
-        }
-        for run in runs {
-            client.follow(run).until(Job::has_ended).await?;
+            self.testbed.stop(run).await?;
         }
         Ok(())
     }
@@ -151,10 +146,11 @@ impl Record {
     /// The run's state, its ranks' errors and its incidents, in lines for a person.
     pub fn describe(&self) -> String {
         let Job { state, reason, ranks, warnings, .. } = &self.job;
-        let ranks: Vec<_> =
-            ranks.iter().map(|it| format!("rank {} {}", it.rank, it.state)).collect();
-        let detail = reason.clone().unwrap_or(ranks.join(", "));
-        let mut lines = vec![format!("job {state}: {detail}")];
+        let ranks = ranks.iter().map(|it| format!("rank {} {}", it.rank, it.state));
+        // After an incident, the job's reason only points to that.
+        let reason = reason.clone().filter(|_| self.incidents.is_empty());
+        let parts = [format!("job {state}")].into_iter().chain(reason).chain(ranks);
+        let mut lines = vec![parts.collect::<Vec<_>>().join(", ")];
         lines.extend(warnings.iter().cloned());
         lines.extend(notes::starting_with(&self.notes, notes::ERROR).map(|it| it.trim().into()));
         for incident in &self.incidents {

@@ -5,11 +5,9 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
-use ringkeeper_integration::network::Network;
-use ringkeeper_integration::site::Site;
 use ringkeeper_integration::{Lab, Ran, program, repository, wait_for};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::stand_ins;
 
@@ -113,9 +111,9 @@ fn a_wrong_blame_fails_its_check_and_the_others_still_run() {
         cc.arg(repository("integration/tests/e2e/nccl/swap_ranks.c")).status().unwrap().success()
     );
 
-    let flags = "--only stuck-host,overhead --env LD_PRELOAD=libswap.so";
+    let flags = "--only stuck-host,xid --env LD_PRELOAD=libswap.so";
     let report = Report::of(&mut selftest(&lab, flags), 1);
-    assert_eq!(report.with_status("passed"), ["machine", "overhead"], "{report:#?}");
+    assert_eq!(report.with_status("passed"), ["machine", "xid"], "{report:#?}");
     let wrong = "wrong blame: rank-stuck of rank 2, in place of rank-stuck of rank 1";
     assert!(report.detail("stuck-host").starts_with(wrong), "{report:#?}");
 }
@@ -147,17 +145,25 @@ fn it_injects_no_forbidden_fault_and_leaves_a_running_job_alone() {
 }
 
 #[test]
-fn on_a_cluster_the_ranks_and_their_notes_are_on_every_machine() {
-    let Some(network) = Network::new(3) else { return };
-    let site = Site::found(network, 3, None);
-    let gpu = [("CUDA_VISIBLE_DEVICES", Path::new("0"))];
-    (1..3).for_each(|machine| site.join(machine, &gpu));
-    let lab = &site.machines[0];
-    let mut command = selftest(lab, "--only all-reduce");
-    command.args(["--env", &format!("LD_LIBRARY_PATH={}", stand_ins(lab).display())]);
+fn on_a_cluster_the_jobs_span_the_machines_that_offer_gpus() {
+    let labs = [Lab::new(), Lab::new(), Lab::new()];
+    let invite = labs[0].run("invite --json --listen 127.0.0.1 --name a --gpus none".split(' '));
+    let invitation: Value = serde_json::from_str(&invite.stdout).unwrap();
+    let [address, token] = ["address", "token"].map(|key| invitation[key].as_str().unwrap());
+    for (lab, name, host) in [(&labs[1], "b", "127.0.0.2"), (&labs[2], "c", "127.0.0.3")] {
+        let flags = ["--token", token, "--name", name, "--listen", host, "--gpus", "0"];
+        let joined = lab.run(["join", address].into_iter().chain(flags));
+        assert_eq!(joined.code, Some(0), "{joined:?}");
+    }
+
+    let mut command = selftest(&labs[0], "--only all-reduce,pipeline-hang --env");
+    command.arg(format!("LD_LIBRARY_PATH={}", stand_ins(&labs[0]).display()));
     let report = Report::of(&mut command, 0);
-    assert!(report.detail("machine").contains("n2: "), "{report:#?}");
+    assert_eq!(report.with_status("passed"), ["machine", "all-reduce", "pipeline-hang"]);
     assert_eq!(report.detail("all-reduce"), "the sums of 4 ranks are right");
+    let machines: Vec<_> = report.detail("machine").lines().map(|line| &line[..2]).collect();
+    assert_eq!(machines[..2], ["b:", "c:"]);
+    assert!(labs[0].incidents().is_empty());
 }
 
 #[test]

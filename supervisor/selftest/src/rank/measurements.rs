@@ -13,7 +13,7 @@ use super::{Rank, counters};
 use crate::notes;
 
 pub const OVERHEAD_NOTE: &str = "overhead.json";
-const TIMED_CALLS: usize = 200;
+const TIMED_CALLS: usize = 100;
 /// NVML averages the power over a second, and is asked halfway through this.
 const POWER_DELAY: Duration = Duration::from_secs(3);
 /// The monitor does not say when it has subscribed to Xids, which takes one call for each GPU.
