@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Epoch, NodeName, Rank, RunId, Slot, WallTime};
 
-/// How gloo, NCCL and the C library say that the other side went away. A rank that prints one of
-/// these is a victim, both in a live verdict and to `supervisor explain`.
+/// How gloo, NCCL, llama.cpp and the C library say that the other side went away. A rank that prints
+/// one of these is a victim, both in a live verdict and to `supervisor explain`.
 pub const LOST_PEER_PHRASES: &[&str] = &[
     "Connection closed by remote peer",
     "Connection closed by peer",
@@ -19,6 +19,7 @@ pub const LOST_PEER_PHRASES: &[&str] = &[
     "Broken pipe",
     "failed to recv, got 0 bytes",
     "Failed to recv, got 0 bytes",
+    "Remote RPC server crashed",
 ];
 
 /// All that a node knows, sent on every change and as its heartbeat.
