@@ -38,6 +38,8 @@ pub(crate) struct JobTracker {
     broken_since: Option<Duration>,
     /// When the first of the faults that are being given time to clear began.
     wait_began: Option<Duration>,
+    /// When such faults last cleared.
+    cleared_at: Option<Duration>,
     /// When the gateway's count of tokens last changed.
     last_token: Option<Duration>,
     held_since: Duration,

@@ -17,7 +17,11 @@ impl Reconciler<'_> {
     /// or ends because its faults have cleared.
     pub(super) fn apply_patience(&mut self, verdict: Option<Verdict>) -> Option<Verdict> {
         let is_waiting = !self.job.awaited.is_empty();
+        let has_just_cleared =
+            self.tracker.cleared_at.is_some_and(|at| self.now.steady - at < MAX_REPORT_AGE);
         match verdict {
+            // A report that was on its way may still tell of the silence that has just ended.
+            Some(verdict) if verdict.kind == Kind::LinkDown && has_just_cleared => None,
             Some(verdict) if can_clear(verdict.kind) && self.is_intact() => self.wait_for(verdict),
             // Ranks that wait for the culprit run into their own timeouts, and are not to blame.
             Some(verdict) if !(is_waiting && is_timeout(verdict.kind) && self.is_intact()) => {
@@ -111,7 +115,11 @@ impl Reconciler<'_> {
     /// Whether the ranks could all go on from where they are.
     fn is_intact(&self) -> bool {
         let (job, view) = (&self.job, self.view());
-        let can_go_on = |seen: SeenRank| seen.process.is_alive() || seen.process.has_succeeded();
+        let can_go_on = |SeenRank { process, .. }: SeenRank| {
+            let has_lost_engine = job.spec.serve.is_some()
+                && process.dead_child.as_ref().is_some_and(|child| child.is_fatal);
+            process.is_alive() && !has_lost_engine || process.has_succeeded()
+        };
         let is_forgotten =
             |(rank, it)| self.nodes.has_forgotten(it, job.slot(Part::Rank(rank), it));
         matches!(job.phase, Phase::Launching | Phase::AwaitingEngine | Phase::Running)
@@ -127,11 +135,9 @@ impl Reconciler<'_> {
                 Some(seen.rank) == *rank
                     && (process.stopped.is_none() && process.silence() < MAX_REPORT_AGE)
             }),
+            _ if self.last_progress_age().is_some_and(|age| age < MAX_REPORT_AGE) => true,
             Kind::NodeLost if self.nodes.witness(now, node, MAX_REPORT_AGE).is_some() => true,
-            _ => {
-                self.nodes.is_fresh(now, node)
-                    || self.last_progress_age().is_some_and(|age| age < MAX_REPORT_AGE)
-            }
+            _ => self.nodes.is_fresh(now, node),
         };
         let mut awaited = self.job.awaited.iter();
         awaited.all(|it| it.culprits.iter().all(|culprit| has_returned(it.kind, culprit)))
@@ -143,8 +149,8 @@ impl Reconciler<'_> {
             self.incidents.record(incident.clone());
             self.await_progress(incident);
         }
+        (self.tracker.wait_began, self.tracker.cleared_at) = (None, Some(self.now.steady));
         // The time that the fault took counts toward no other verdict.
-        self.tracker.wait_began = None;
         self.tracker.timers_began = self.now.steady;
         self.tracker.jitter = JitterDetector::default();
         self.tracker.stragglers = StragglerDetector::default();

@@ -190,6 +190,22 @@ fn a_rank_whose_node_stops_reporting_has_not_been_seen_to_thaw() {
 }
 
 #[test]
+fn nodes_that_return_one_link_at_a_time_stay_one_incident() {
+    let mut harness = patient("");
+    (1..3).for_each(|node| harness.power_off(node));
+    harness.advance(5.0);
+    harness.cut.retain(|(from, to)| *from != 0 && *to != 0);
+    for node in 1..3 {
+        harness.unheard.remove(&node);
+        harness.advance(0.2);
+    }
+    harness.heal();
+    harness.advance(1.0);
+    assert_eq!(harness.blames(), [(Kind::NodeLost, vec![1, 2])]);
+    assert_eq!(harness.last_incident().outcome, Cleared);
+}
+
+#[test]
 fn a_node_with_no_controller_waits_as_long() {
     assert_eq!(patient("").cluster.orders(&name(1)).vigils[0].silent.as_secs(), 20);
 }
