@@ -115,6 +115,9 @@ class _Attempt(Generic[_T]):
         if _distributed().is_initialized():
             with deadline("destroying the groups") if is_broken else contextlib.nullcontext():
                 _distributed().destroy_process_group()
+        # torch names groups by this count, which a failed start leaves raised. A survivor would
+        # then look for its peers under another name than a fresh rank does.
+        _distributed().distributed_c10d._world.group_count = 0
         self._store = None
         if self._epoch.is_over(0):
             # Drop the error, whose traceback holds the old model. The next attempt needs that
