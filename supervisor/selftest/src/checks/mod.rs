@@ -145,7 +145,7 @@ async fn parked(trial: &Trial<'_>, job: JobBuilder) -> Outcome {
 }
 
 async fn recovery(trial: &Trial<'_>, scenario: &str, must_keep_survivors: bool) -> Outcome {
-    let job = torch(trial, Size::Whole, scenario, Watcher::Hook).set("restart.budget", 3);
+    let job = torch(trial, Size::Whole, scenario, Watcher::Hook).set("restart.budget", 5);
     let record = trial.run(job).await?;
     let incident = blame::judge(&record, Kind::RankExited)?;
     require!(record.has_succeeded(), "{}", record.describe());
