@@ -42,7 +42,7 @@ pub fn start_in(lab: Lab, model: &Path, threads: u32) -> Server {
     }
     let up = lab.spawn(up);
     // Until then, the newest job may be that of an earlier run.
-    up.await_text("starting llama-cpp");
+    up.await_text("llama-cpp is serving");
     Server::of(up, lab)
 }
 
