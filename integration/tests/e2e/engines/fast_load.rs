@@ -74,9 +74,16 @@ fn the_loader_is_chosen_only_where_it_can_work_and_the_model_has_one_name_online
     let chosen = "serve snapshot-main --load-format=auto";
     assert_eq!(completed(&lab, chosen, offline), chosen);
 
+    lab.write("own.yaml", "revision: pinned");
+    let configured = "serve a/b --config own.yaml";
+    assert_eq!(completed(&lab, configured, offline), configured);
+
     fs::remove_file(lab.path("instanttensor.py")).unwrap();
     assert_eq!(completed(&lab, "serve a/b", offline), by_folder);
-    let missing = "serve a/b --revision not-cached";
+    // A download that broke off has left a folder without one of its shards.
+    let index = json!({"weight_map": {"a": "model.safetensors", "b": "absent.safetensors"}});
+    lab.write("snapshot-main/model.safetensors.index.json", index.to_string());
+    let missing = "serve a/b";
     assert_eq!(completed(&lab, missing, offline), missing);
 }
 

@@ -59,7 +59,11 @@ pub(super) fn hung(view: &JobView) -> Option<Verdict> {
         process.pid.map(|_| by_all_signs.min(process.gpu_idle.unwrap_or(Duration::MAX)))
     };
     let inactive: Vec<_> = view.fresh().filter_map(inactivity).collect();
-    let inactive_for = inactive.iter().min()?.min(&view.watched);
+    // An engine that is ready does nothing too, until a gateway asks it for a token.
+    let gateway = job.gateway.as_ref()?;
+    let gateway = view.nodes.process(&gateway.node, job.slot(Part::Gateway, gateway))?;
+    let asked_for = gateway.is_alive().then_some(gateway.age)?;
+    let inactive_for = inactive.iter().copied().min()?.min(view.watched).min(asked_for);
     let head = view.known().next()?;
     let (timeout, overdue, limit) = match view.is_starting_warm() {
         true => (
@@ -74,20 +78,20 @@ pub(super) fn hung(view: &JobView) -> Option<Verdict> {
         ),
     };
     let is_hung = inactive.len() == job.plan.assignments.len()
-        && *inactive_for >= timeout
+        && inactive_for >= timeout
         && head.process.age >= overdue;
     if !is_hung {
         return None;
     }
 
-    let mut verdict = Verdict::new(Kind::StartFailed, *inactive_for);
+    let mut verdict = Verdict::new(Kind::StartFailed, inactive_for);
     let place = view.start_progress().map(|it| format!(" in the phase `{}`", it.phase));
     let (place, age) = (place.unwrap_or_default(), Short(head.process.age));
     let detail = format!("hangs{place}, {age} into a start that last took {}", Short(usual));
     verdict.blame(view.culprit(head), detail);
     verdict.evidence.push(format!(
         "for {} ({limit}) no rank has printed, or used a processor, a disk or a GPU",
-        Short(*inactive_for)
+        Short(inactive_for)
     ));
     Some(verdict)
 }

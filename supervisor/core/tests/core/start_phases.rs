@@ -7,7 +7,7 @@ use ringkeeper_core::signal::{Ending, Gateway, Process};
 use ringkeeper_core::spec::{FileContext, JobFile};
 use ringkeeper_core::{Command, JobState, Kind, Origin, Part, PhaseTime, RunId};
 
-use crate::harness::{Harness, RUN};
+use crate::harness::{Harness, RUN, exit};
 
 fn job(engine: &str, rest: &str) -> String {
     format!(
@@ -180,6 +180,22 @@ fn a_slow_start_does_not_fail_early_while_any_rank_works_or_if_it_is_the_first()
     let mut harness = Harness::new(2, &job("vllm", ""));
     wait(&mut harness, 300, |_| {});
     assert_eq!(failed_starts(&harness), 0);
+}
+
+#[test]
+fn an_engine_is_not_blamed_for_idling_while_no_gateway_can_ask_it() {
+    let mut harness = started("");
+    crash(&mut harness);
+    for _ in 0..30 {
+        let processes = harness.nodes[0].processes.iter_mut();
+        for (_, gateway) in processes.filter(|(slot, _)| slot.part == Part::Gateway) {
+            gateway.exit.get_or_insert(exit(Ending::Signal(9), false));
+        }
+        wait(&mut harness, 5, |_| {});
+    }
+    assert_eq!(failed_starts(&harness), 0);
+    wait(&mut harness, 60, |_| {});
+    assert_eq!(failed_starts(&harness), 1);
 }
 
 #[test]

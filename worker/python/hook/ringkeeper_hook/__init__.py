@@ -24,10 +24,11 @@ def start() -> None:
         from . import server
 
         return server.start()
-    if os.environ.get(FAST_LOAD) == "1":
+    if FAST_LOAD in os.environ and PARKED not in os.environ:
         from . import fast_load
 
-        return fast_load.apply()
+        if fast_load.apply():
+            return
     if PARKED in os.environ:
         from .warm_spare import park
 

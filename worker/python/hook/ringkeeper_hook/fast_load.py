@@ -8,6 +8,7 @@ and its weight daemon, so a first start that used the hub's name would share non
 from __future__ import annotations
 
 import glob
+import json
 import os
 import re
 import subprocess
@@ -21,22 +22,26 @@ _LOADER = "instanttensor"
 _LOADER_OPTIONS = ("--load-format", "--model-loader", "--config", "--speculative")
 #: With any of these, the engine looks for the model's files elsewhere or by other rules.
 _HUB_OPTIONS = ("--download-dir", "--tokenizer-revision", "--code-revision")
+_INDEX = "model.safetensors.index.json"
 _OTHER_FORMATS = ["original/*", "metal/*", "onnx/*", "*.onnx", "*.gguf", "*.h5", "*.msgpack"]
 
 
-def apply() -> None:
-    """Changes `sys.argv`, if this process is an engine whose job asks for that."""
-    if os.environ.get(FAST_LOAD) != "1":
-        return
-    arguments = sys.argv
-    is_vllm = os.path.basename(arguments[0]) == "vllm"
+def apply() -> bool:
+    """Changes `sys.argv`, if this process is an engine whose job asks for that. Says if it is."""
+    is_vllm = os.path.basename(sys.argv[0]) == "vllm"
     before_model = ("--model", "serve") if is_vllm else ("--model-path",)
-    places = [arguments.index(it) + 1 for it in before_model if it in arguments[:-1]]
-    if not places or not (folder := _find_folder(arguments[places[0]])):
-        return
-    model = arguments[places[0]]
+    places = [sys.argv.index(it) + 1 for it in before_model if it in sys.argv[:-1]]
+    if os.environ.get(FAST_LOAD) != "1" or not places:
+        return False
+    if not _is_model_configured() and (folder := _find_folder(sys.argv[places[0]])):
+        _complete(places[0], folder, is_vllm=is_vllm)
+    return True
+
+
+def _complete(place: int, folder: str, *, is_vllm: bool) -> None:
+    arguments, model = sys.argv, sys.argv[place]
     if is_vllm and folder != model:
-        arguments[places[0]] = folder
+        arguments[place] = folder
         if not _has_option("--served-model-name"):
             arguments += ["--served-model-name", model]
     if not _has_option(*_LOADER_OPTIONS) and _can_load_directly(folder):
@@ -46,6 +51,22 @@ def apply() -> None:
 
 def _has_option(*prefixes: str) -> bool:
     return any(it.replace("_", "-").startswith(prefixes) for it in sys.argv[1:])
+
+
+def _value_of(option: str) -> str | None:
+    given = re.search(f"\0{option}[\0=]([^\0]+)", "\0".join(sys.argv))
+    return given[1] if given else None
+
+
+def _is_model_configured() -> bool:
+    """Whether a `--config` file may say which files the model has, or what it is called."""
+    if not (path := _value_of("--config")):
+        return False
+    try:
+        with open(path, errors="replace") as file:
+            return bool(re.search("revision|served.model.name|download.dir", file.read()))
+    except OSError:
+        return True  # The engine says what is wrong with it.
 
 
 def _can_load_directly(folder: str) -> bool:
@@ -67,27 +88,44 @@ def _find_folder(model: str) -> str | None:
     uses_modelscope = any(it.endswith("_USE_MODELSCOPE") for it in os.environ)
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", model) or uses_modelscope or _has_option(*_HUB_OPTIONS):
         return None
-    given = re.search(r"\0--revision[\0=]([^\0]+)", "\0".join(sys.argv))
-    revision = given[1] if given else "main"
+    revision = _value_of("--revision") or "main"
     try:
         from huggingface_hub import constants, snapshot_download
 
-        if not constants.HF_HUB_OFFLINE:
-            # A download leaves threads behind, and this process may yet be forked.
-            script = f"from {__name__} import download; download({model!r}, {revision!r})"
-            script = f"import sys; sys.path.insert(0, {launch.HOOK_FOLDER!r}); {script}"
-            # If the hub cannot be reached, the model may still be in the cache.
-            subprocess.run([sys.executable, "-c", script], check=False)
-        # Ignoring every file keeps the hub from asking that the snapshot be complete.
-        return snapshot_download(
+        # If the hub cannot be reached, the model may still be in the cache.
+        is_downloaded = not constants.HF_HUB_OFFLINE and _download_in_child(model, revision)
+        # Ignoring every file keeps the hub from asking for the formats that were left out.
+        folder = snapshot_download(
             model, revision=revision, local_files_only=True, ignore_patterns="*"
         )
+        if is_downloaded or _has_all_weights(folder):
+            return folder
+        problem = "some of its weights are missing"
     except Exception as error:
-        launch.log(f"{model} is not in this node's cache: {type(error).__name__}")
-        if _has_loader():
-            # An engine that fetched the model itself would not load as its peers do, and hang.
-            os._exit(1)
-        return None
+        problem = type(error).__name__
+    launch.log(f"{model} is not in this node's cache: {problem}")
+    if _has_loader():
+        # An engine that fetched the model itself would not load as its peers do, and hang.
+        os._exit(1)
+    return None
+
+
+def _has_all_weights(folder: str) -> bool:
+    files = set(os.listdir(folder))
+    if _INDEX not in files:
+        return any(it.endswith((".safetensors", ".bin", ".pt")) for it in files)
+    with open(os.path.join(folder, _INDEX)) as index:
+        shards = set(json.load(index)["weight_map"].values())
+    return all(os.path.exists(os.path.join(folder, it)) for it in shards)
+
+
+def _download_in_child(model: str, revision: str) -> bool:
+    """A download leaves threads behind, and this process may yet be forked."""
+    script = (
+        f"import sys; sys.path.insert(0, {launch.HOOK_FOLDER!r}); "
+        f"from {__name__} import download; download({model!r}, {revision!r})"
+    )
+    return subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
 def download(model: str, revision: str) -> None:
