@@ -50,8 +50,10 @@ impl Reconciler<'_> {
     pub(super) fn record_unreachable(&mut self) {
         let now = self.now.steady;
         let view = self.tracker.view(self.job, self.nodes, now);
+        // A node that returns is heard by its peers before it has connected to the controller again.
+        let may_be_returning = self.has_cleared_within(self.job.spec.timeouts.silent);
         for (node, verdict) in unreachable(&view) {
-            if !self.tracker.unreachable.contains_key(node) {
+            if !may_be_returning && !self.tracker.unreachable.contains_key(node) {
                 let incident = self.incidents.create(self.job, verdict, self.now.wall);
                 let incident = incident.without_action(Tolerated, "its ranks go on");
                 self.incidents.record(incident.clone());

@@ -17,8 +17,7 @@ impl Reconciler<'_> {
     /// or ends because its faults have cleared.
     pub(super) fn apply_patience(&mut self, verdict: Option<Verdict>) -> Option<Verdict> {
         let is_waiting = !self.job.awaited.is_empty();
-        let has_just_cleared =
-            self.tracker.cleared_at.is_some_and(|at| self.now.steady - at < MAX_REPORT_AGE);
+        let has_just_cleared = self.has_cleared_within(MAX_REPORT_AGE);
         match verdict {
             // A report that was on its way may still tell of the silence that has just ended.
             Some(verdict) if verdict.kind == Kind::LinkDown && has_just_cleared => None,
@@ -57,6 +56,10 @@ impl Reconciler<'_> {
         });
         self.job.open.splice(..0, awaited);
         same
+    }
+
+    pub(super) fn has_cleared_within(&self, age: Duration) -> bool {
+        self.tracker.cleared_at.is_some_and(|at| self.now.steady - at < age)
     }
 
     /// Records that the job ended while it waited.
