@@ -121,7 +121,8 @@ fn the_root_of_a_broadcast_is_named() {
 
 #[test]
 fn a_rank_that_waits_in_a_receive_is_not_blamed() {
-    let incident = incident_of("pipeline", 22907, Nodes::OnePerRank, "stuck-1");
+    // Rank 1 computes at first, so that rank 3's time would be up before its own.
+    let incident = incident_of("pipeline", 22907, Nodes::OnePerRank, "busy-then-stuck-1");
     assert_rank_1_is_stuck(incident, "waiting for");
 }
 

@@ -1,6 +1,6 @@
 // An NCCL program that knows nothing of Ringkeeper. It repeats one step without end, which STORY
-// chooses, and checks each result. A rank's host stops once it has removed the file stuck-RANK, and
-// its GPU once it has removed gpu-stuck-RANK.
+// chooses, and checks each result. A rank's host stops once it has removed the file stuck-RANK, or
+// some seconds after busy-then-stuck-RANK. Its GPU stops once it has removed gpu-stuck-RANK.
 //
 // STORY        a step
 // (unset)      an all-reduce
@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <cuda.h>
@@ -117,6 +118,10 @@ static void hang(void *unused) {
   for (;;) pause();
 }
 
+static void compute_for(int seconds) {
+  for (time_t end = time(NULL) + seconds; time(NULL) < end;) continue;
+}
+
 int main(void) {
   int gpus;
   CUdevice device;
@@ -134,6 +139,7 @@ int main(void) {
 
   for (int step = 1;; step++) {
     if (is_told("stuck")) hang(NULL);
+    if (is_told("busy-then-stuck")) compute_for(4), hang(NULL);
     int is_gpu_stuck = is_told("gpu-stuck");
     for (int i = 0; i < COUNT; i++) values[i] = i;
     MUST(cuMemcpyHtoDAsync(address, values, sizeof values, stream));
