@@ -54,10 +54,12 @@ impl RunStats {
         if !self.running.is_zero() && !self.has_ended() {
             self.watched += passed;
         }
-        self.useful = self.useful.max(self.running.saturating_sub(self.undetected));
+        // A fault may be older than this controller, but only time that was counted can be lost.
+        self.undetected = self.undetected.min(self.running);
+        self.useful = self.useful.max(self.running - self.undetected);
     }
 
-    /// Takes the run's new state, and counts a restart for each fault of an earlier epoch.
+    /// Takes the run's new state, and counts a restart for each epoch that a fault ended.
     pub fn update(&mut self, job: &Job, now: Instant) {
         self.advance(now);
         self.state = job.state();
@@ -78,6 +80,8 @@ impl RunStats {
             let undetected = Duration::from_millis(incident.detected_after_ms);
             self.detection.0.observe(undetected.as_secs_f64());
             self.undetected += undetected;
+            // Several faults may end one epoch, and the last of them caused the restart.
+            self.awaiting_restart.retain(|(epoch, _)| *epoch != incident.epoch);
             self.awaiting_restart.push((incident.epoch, kind));
         }
     }
@@ -124,6 +128,16 @@ mod tests {
         stats.advance(start + secs(5000));
         assert_eq!((stats.useful, stats.watched), (secs(120), secs(200)));
         assert_eq!(stats.restarts, [(Kind::RankStuck, 1)].into());
+    }
+
+    #[test]
+    fn old_faults_cost_no_later_useful_time_and_one_epoch_is_one_restart() {
+        let (start, secs, mut stats) = (Instant::now(), Duration::from_secs, RunStats::default());
+        stats.count_incident(&incident(Kind::RankFrozen, IncidentOutcome::Restarted));
+        stats.count_incident(&incident(Kind::NodeLost, IncidentOutcome::Restarted));
+        stats.update(&job(JobState::Running, 2), start);
+        stats.advance(start + secs(10));
+        assert_eq!((stats.useful, stats.restarts), (secs(10), [(Kind::NodeLost, 1)].into()));
     }
 
     #[test]
