@@ -13,8 +13,8 @@ use tokio::runtime::Handle;
 
 use crate::container::remove_by_marker;
 use crate::file_thread::FileThread;
-use crate::keeper::protocol::{Connection, LaunchSpec};
-use crate::keeper::rank_files::IMPORT_LOG;
+use crate::keeper::protocol::Connection;
+use crate::keeper::rank_files::{IMPORT_LOG, notes_file};
 use crate::launch_id::LaunchId;
 use crate::launcher::start_keeper;
 use crate::managed_process::ManagedProcess;
@@ -53,6 +53,11 @@ impl WarmState {
         }
     }
 
+    /// Whether the node has started a spare for the rank, or tried to.
+    pub fn has_had_spare(&self) -> bool {
+        matches!(self.spare, Spare::Started | Spare::Lost(_))
+    }
+
     pub fn started_warm(&self) -> bool {
         self.start.is_warm
     }
@@ -85,6 +90,11 @@ pub(crate) struct WarmSpare {
     keeper: Child,
     /// The marker of its container, if it has one.
     marker: Option<PathBuf>,
+    /// The path of its notes, beside which its keeper reports that it has ended.
+    notes: Option<PathBuf>,
+    /// Whether it has become a rank. It stays listed, in case its keeper dies before it has renamed
+    /// the marker.
+    is_woken: bool,
 }
 
 impl WarmSpare {
@@ -112,20 +122,21 @@ impl WarmSpare {
         let spec = prepared.await?;
         let (connection, keeper) = start_keeper(&files, &spec).await?;
         let marker = spec.container.map(|container| container.marker);
-        Ok(Self { slot, connection: Some(connection), keeper, marker })
-    }
-
-    /// Hands `spec` to the spare's keeper, which starts it cold if the spare cannot take it up.
-    /// Returns `None` if that keeper has died.
-    pub async fn wake(mut self, spec: &LaunchSpec) -> Option<Connection> {
-        let mut connection = self.connection.take()?;
-        connection.send(spec).await.inspect_err(|_| self.clean_up()).ok().map(|()| connection)
+        let notes = spec.scratch.as_deref().map(notes_file);
+        Ok(Self { slot, connection: Some(connection), keeper, marker, notes, is_woken: false })
     }
 
     /// Removes the container that the keeper has left, if it was killed.
     fn clean_up(self) {
         if let Some(marker) = self.marker {
             tokio::task::spawn_blocking(|| Handle::current().block_on(remove_by_marker(marker)));
+        }
+    }
+
+    /// Has the rank's warnings say that it has lost this spare.
+    fn report_loss(&self, ranks: &mut [ManagedProcess], reason: &str) {
+        if let Some(rank) = ranks.iter_mut().find(|it| it.id.slot == self.slot) {
+            rank.warm.spare = Spare::Lost(reason.into());
         }
     }
 
@@ -144,9 +155,13 @@ impl WarmSpares {
         self.spares.push(spare);
     }
 
-    /// Takes out the spare that can fill `slot`.
-    pub fn take(&mut self, slot: Slot) -> Option<WarmSpare> {
-        self.spares.extract_if(.., |it| it.replaces(slot) && it.connection.is_some()).next()
+    /// Takes the connection to the keeper of the spare that can fill `slot`. A launch spec on it wakes
+    /// the spare, or is started cold if the spare cannot take it up.
+    pub fn take(&mut self, slot: Slot) -> Option<Connection> {
+        let spare =
+            self.spares.iter_mut().find(|it| it.replaces(slot) && it.connection.is_some())?;
+        spare.is_woken = true;
+        spare.connection.take()
     }
 
     /// Dismisses the spares of all other runs.
@@ -161,17 +176,26 @@ impl WarmSpares {
     pub fn free_memory(&mut self, ranks: &mut [ManagedProcess]) -> bool {
         for spare in self.spares.iter_mut().filter(|it| it.connection.is_some()) {
             (spare.connection, self.freed) = (None, Some(Instant::now()));
-            if let Some(rank) = ranks.iter_mut().find(|it| it.id.slot == spare.slot) {
-                rank.warm.spare = Spare::Lost("it was ended to keep `memory.floor`".into());
-            }
+            spare.report_loss(ranks, "it was ended to keep `memory.floor`");
         }
         self.freed.is_some_and(|at| at.elapsed() < FREE_MEMORY_TIMEOUT)
     }
 
+    /// Notes the spares that have ended unasked, and cleans up after the keepers that have exited.
+    pub fn sample(&mut self, ranks: &mut [ManagedProcess]) {
+        let exited = self.spares.extract_if(.., |spare| {
+            let has_exited = !matches!(spare.keeper.try_wait(), Ok(None));
+            let is_reported = || spare.notes.as_deref().and_then(StartReport::read).is_some();
+            if spare.connection.is_some() && (has_exited || is_reported()) {
+                spare.report_loss(ranks, "it has ended");
+            }
+            has_exited
+        });
+        exited.for_each(WarmSpare::clean_up);
+    }
+
     /// The runs of the spares whose keepers have not exited yet.
-    pub fn runs(&mut self) -> Vec<u64> {
-        let has_exited = |spare: &mut WarmSpare| !matches!(spare.keeper.try_wait(), Ok(None));
-        self.spares.extract_if(.., has_exited).for_each(WarmSpare::clean_up);
-        self.spares.iter().map(|spare| spare.slot.run).collect()
+    pub fn runs(&self) -> Vec<u64> {
+        self.spares.iter().filter(|spare| !spare.is_woken).map(|spare| spare.slot.run).collect()
     }
 }

@@ -10,7 +10,9 @@ import sys
 def _leave_the_path() -> None:
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
-    rest = [entry for entry in os.environ.pop("PYTHONPATH", folder).split(":") if entry != folder]
+    entries = os.environ.pop("PYTHONPATH", folder).split(":")
+    # Python has normalized the folder's path, and the variable may spell it otherwise.
+    rest = [entry for entry in entries if os.path.abspath(entry) != folder]
     if rest:
         os.environ["PYTHONPATH"] = ":".join(rest)
 

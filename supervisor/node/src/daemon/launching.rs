@@ -1,8 +1,8 @@
 //! Starts the processes that the orders want and the node lacks, as soon as the rules allow it.
 
 use ringkeeper_proto::env;
-use ringkeeper_proto::node::Launch;
 use ringkeeper_proto::node::slot::Part;
+use ringkeeper_proto::node::{Launch, Slot};
 
 use super::{Daemon, Event};
 use crate::file_thread::FileThread;
@@ -31,7 +31,11 @@ impl Daemon {
             }
             let (id, spare) = (LaunchId::new(slot), self.warm_spares.take(slot));
             tracing::info!(slot = %id, "launching");
-            let started = start(self.files.clone(), id, launch.clone(), spare);
+            let is_earlier =
+                |it: &&ManagedProcess| Slot { launch: slot.launch, ..it.id.slot } == slot;
+            let previous = self.managed.iter().rfind(is_earlier);
+            let had_spare = previous.is_some_and(|it| it.warm.has_had_spare());
+            let started = start(self.files.clone(), id, launch.clone(), spare, had_spare);
             let mut process = ManagedProcess::new(id, self.files.clone());
             process.connect(started, self.events.0.clone());
             process.follow(launch);
@@ -54,7 +58,7 @@ impl Daemon {
                 true => launch.has_made_progress && rank.is_alive() && rank.has_started(),
                 false => rank.has_made_progress(),
             };
-            if !has_made_progress || !matches!(rank.warm.spare, Spare::None | Spare::LacksMemory) {
+            if !has_made_progress || rank.warm.has_had_spare() {
                 continue;
             }
             let needed = launch.memory_floor.saturating_add(promised + SPARE_BYTES);
@@ -78,7 +82,8 @@ async fn start(
     files: FileThread,
     id: LaunchId,
     launch: Launch,
-    spare: Option<WarmSpare>,
+    spare: Option<Connection>,
+    had_spare: bool,
 ) -> Result<(Connection, Vec<String>), String> {
     let prepared = files.run(move |launcher| {
         let mut spec = launcher.launch_spec(id, &launch)?;
@@ -93,11 +98,16 @@ async fn start(
         }
         Ok::<_, String>((spec, warnings))
     });
-    let (spec, warnings) = prepared.await?;
-    if let Some(spare) = spare
-        && let Some(connection) = spare.wake(&spec).await
+    let (spec, mut warnings) = prepared.await?;
+    if let Some(mut keeper) = spare
+        && keeper.send(&spec).await.is_ok()
     {
-        return Ok((connection, warnings));
+        return Ok((keeper, warnings));
+    }
+    if had_spare {
+        let rank = id.slot.rank;
+        warnings
+            .push(format!("rank {rank}: this restart is cold, since no replacement was parked"));
     }
     Ok((start_keeper(&files, &spec).await?.0, warnings))
 }

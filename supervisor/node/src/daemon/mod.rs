@@ -227,6 +227,7 @@ impl Daemon {
         let may_have_grown = std::mem::replace(&mut self.newest_pid, newest_pid) != newest_pid;
         self.managed.iter_mut().for_each(|process| process.sample(elapsed, may_have_grown));
         self.gpus.sample(elapsed, &mut self.managed);
+        self.warm_spares.sample(&mut self.managed);
         memory_floor::enforce_floors(&mut self.managed, &mut self.warm_spares);
         self.probes.receive(elapsed, gap > 2 * MAX_CLOCK_STEP);
         self.watchdogs.check(elapsed, &mut self.managed, &self.probes);

@@ -8,10 +8,15 @@ use super::workload::{Workload, WorkloadEvent};
 use super::{KILL_INTERVAL, Keeper, receive};
 use crate::start_report::StartReport;
 
+const HAS_ENDED: &str = "the parked replacement had ended";
+
 impl Keeper {
     /// Waits for the launch spec that the spare is to take up. `None` dismisses the spare.
     pub(super) async fn stay_parked(&mut self) -> Option<LaunchSpec> {
         loop {
+            if self.workload.is_none() {
+                self.report_start(StartReport::cold(HAS_ENDED));
+            }
             tokio::select! {
                 biased;
                 event = Workload::next_event(&mut self.workload) => match event {
@@ -34,7 +39,7 @@ impl Keeper {
         self.rank_files.expose(&mut woken, &mut self.state);
         let cold_reason = match self.workload {
             Some(_) => find_mismatch(parked, &woken),
-            None => Some("the parked replacement had ended".into()),
+            None => Some(HAS_ENDED.into()),
         };
         // What the spare printed while it was parked says nothing of the rank.
         self.output.drain();

@@ -12,6 +12,8 @@ use super::protocol::{LaunchSpec, State};
 
 /// The file beside a rank's notes in which the Python hook logs a server's imports.
 pub(crate) const IMPORT_LOG: &str = "imports.jsonl";
+/// The name of both the notes and their folder.
+const NOTES: &str = "notes";
 const MAX_IMPORT_LOG_BYTES: u64 = 16 << 20;
 
 pub(super) struct RankFiles {
@@ -36,7 +38,7 @@ impl RankFiles {
         self.scratch.clone_from(&spec.scratch);
         // The parent folders are private, so these modes open the files only to a container's user.
         let share = |path: &PathBuf, mode| fs::set_permissions(path, Permissions::from_mode(mode));
-        let notes = self.scratch.as_ref().map(|scratch| scratch.join("notes"));
+        let notes = self.scratch.as_ref().map(|scratch| scratch.join(NOTES));
         self.notes = notes.filter(|it| fs::create_dir_all(it).and(share(it, 0o777)).is_ok());
         let page = spec.container.as_ref().and(self.scratch.as_ref()).map(|it| it.join("page"));
         self.named_page =
@@ -51,7 +53,7 @@ impl RankFiles {
 
     /// Gives the files' paths to the rank in `spec`, and to the node in `state`.
     pub fn expose(&self, spec: &mut LaunchSpec, state: &mut State) {
-        state.notes = self.notes.as_ref().map(|folder| folder.join("notes"));
+        state.notes = self.notes.as_ref().map(|folder| folder.join(NOTES));
         state.ras = spec.env.get(env::RAS).and_then(|address| address.parse().ok());
         if let Some(container) = &mut spec.container {
             state.page.clone_from(&self.named_page);
@@ -74,6 +76,11 @@ impl Drop for RankFiles {
     fn drop(&mut self) {
         self.clear();
     }
+}
+
+/// The path of the notes of the launch that has this scratch folder.
+pub(crate) fn notes_file(scratch: &Path) -> PathBuf {
+    scratch.join(NOTES).join(NOTES)
 }
 
 /// Reads the start of a file that a rank has written. A container must not make us follow a link
