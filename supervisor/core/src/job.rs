@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::nodes::Pair;
 use crate::restart_budget::RestartBudget;
 use crate::signal::{Checkpoint, Offer};
-use crate::spec::{JobSpec, Template, Topology};
+use crate::spec::{JobSpec, RoleNodes, Template, Topology};
 use crate::start_phases::StartHistory;
 use crate::{Epoch, Incident, NodeName, Part, Rank, RunId, Slot};
 
@@ -261,6 +261,12 @@ impl Job {
 
     pub(crate) fn persistent_ranks(&self) -> BTreeSet<Rank> {
         self.ranks().filter(|(_, it)| self.spec.persists(it.role)).map(|(rank, _)| rank).collect()
+    }
+
+    /// The ranks of the roles that run on every node but the first.
+    pub(crate) fn worker_ranks(&self) -> BTreeSet<Rank> {
+        let on = |it: &Assignment| Some(self.spec.roles.get(it.role)?.on);
+        self.ranks().filter(|(_, it)| on(it) == Some(RoleNodes::Workers)).map(|it| it.0).collect()
     }
 
     pub(crate) fn slot(&self, part: Part, assigned: &Assignment) -> Slot {

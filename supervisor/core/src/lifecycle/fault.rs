@@ -58,8 +58,12 @@ impl Reconciler<'_> {
         let in_place = self.job.uses_sdk && !(culprits.is_empty() && is_repeated);
         // A hang that a restart did not cure may lie in a persistent rank that gives no sign of it.
         let is_hung_again = is_repeated && matches!(kind, Kind::JobStalled | Kind::StartFailed);
-        let persistent = self.job.persistent_ranks();
+        // A head that falls silent closes no connection, and a worker may serve only one at a time.
+        let is_head_silent =
+            matches!(culprits.get(&Rank(0)), Some(Kind::NodeLost | Kind::LinkDown));
+        let (persistent, workers) = (self.job.persistent_ranks(), self.job.worker_ranks());
         let survives = |rank| match (persistent.contains(&rank), culprits.get(&rank)) {
+            (true, _) if is_head_silent && workers.contains(&rank) => false,
             (true, blame) => blame.is_none() && !is_hung_again,
             // A dead link is no fault of the ranks at its ends, and the SDK connects them anew.
             (false, blame) => in_place && blame.is_none_or(|kind| *kind == Kind::LinkDown),

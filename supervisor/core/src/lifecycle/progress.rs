@@ -1,7 +1,7 @@
 //! Follows a job's progress, which is a token, a step or a finished collective.
 //!
 //! An outage runs from the last progress before a fault to the first after it, and only then has the
-//! job recovered. Nodes report both moments as ages, so they hold even if no controller saw them.
+//! job recovered. Nodes report progress as ages, so a restart is timed even if no controller saw it.
 
 use std::time::Duration;
 
@@ -74,10 +74,12 @@ impl Reconciler<'_> {
         let (job, tracker) = (&self.job, &self.tracker);
         let at_once = |holds: bool| holds.then_some(Duration::ZERO);
         let has_restarted = job.resuming.iter().all(|incident| incident.epoch < job.epoch);
+        // A new controller has not seen the fault clear, and its clock starts at zero.
+        let cleared_at = tracker.cleared_at.unwrap_or_default();
         if job.spec.serve.is_some() {
             let has_new_token = match has_restarted {
                 true => self.first_token_age().is_some(),
-                false => tracker.last_token > Some(tracker.timers_began),
+                false => tracker.last_token > Some(cleared_at),
             };
             // A server that answers, and of which nothing is asked, keeps nobody waiting.
             let is_idle = tracker.gateway.url.is_some() && !tracker.gateway.has_requests;
@@ -89,7 +91,7 @@ impl Reconciler<'_> {
         } else if has_restarted {
             self.first_progress_age()
         } else {
-            at_once(self.has_recent_progress())
+            at_once(self.has_progressed_since(cleared_at))
         }
     }
 
@@ -127,12 +129,13 @@ impl Reconciler<'_> {
             }
         };
         let first = self.working_ranks().filter_map(age).max();
-        first.or_else(|| self.has_recent_progress().then_some(Duration::ZERO))
+        first.or_else(|| {
+            self.has_progressed_since(self.tracker.phase_began).then_some(Duration::ZERO)
+        })
     }
 
-    /// Whether a rank has made progress since the job's timers last began.
-    fn has_recent_progress(&self) -> bool {
-        self.last_progress_age().is_some_and(|age| age < self.view().watched)
+    fn has_progressed_since(&self, moment: Duration) -> bool {
+        self.last_progress_age().is_some_and(|age| age < self.now.steady - moment)
     }
 
     pub(super) fn last_progress_age(&self) -> Option<Duration> {

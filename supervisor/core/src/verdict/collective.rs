@@ -22,7 +22,7 @@ pub(crate) fn laggards<'a>(view: &JobView<'a>) -> Vec<Laggard<'a>> {
     let communicators = communicators(view);
     let waits: Vec<_> = communicators.iter().flatten().filter(|it| it.wait != Wait::No).collect();
     let mut laggards = Vec::new();
-    for members in communicators.iter().filter(|it| !may_wait_for_requests(view, it[0].at)) {
+    for members in communicators.iter().filter(|it| max_wait(view, it[0].at).is_some()) {
         let ahead: Vec<_> = members.iter().filter(|it| it.wait == Wait::Certain).collect();
         let behind = members.iter().filter(|it| it.wait == Wait::No && it.seen.process.is_alive());
         laggards.extend(behind.filter_map(|behind| laggard(view, behind, &ahead, &waits)));
@@ -55,17 +55,17 @@ fn laggard<'a>(
 
     // NCCL spins on the processor while anything is enqueued, in this process or another.
     let has_spinning_sibling = own_waits().any(|it| it.wait == Wait::Certain && !is_on_host(it));
-    let is_at_work = match (is_gpu_behind, has_spinning_sibling) {
-        (true, _) => gpu_works(view, seen.process),
-        (false, true) => works_without_spinning(view, seen.process),
-        (false, false) => is_working(view, seen.process),
+    let is_at_work = if is_gpu_behind || has_spinning_sibling {
+        works_without_spinning(view, seen.process)
+    } else {
+        is_working(view, seen.process)
     };
     let waited = match at.kind {
         CounterKind::Collectives => longest.at.age.min(at.age),
         // A receive may be posted long before it is needed, while both ends go on with other work.
         _ => still_for(longest.seen.process).min(still_for(seen.process)),
     };
-    let waited = waited.min(view.watched);
+    let waited = waited.min(max_wait(view, at)?);
     let ranks = name_ranks(ahead().map(|peer| peer.seen.rank).collect::<BTreeSet<_>>());
     let cause =
         if is_gpu_behind { ", which it has enqueued and its GPU has not reached" } else { "" };
@@ -144,16 +144,21 @@ fn broken(view: &JobView) -> Option<Verdict> {
 fn deadlocked(view: &JobView) -> Option<Verdict> {
     let communicators = communicators(view);
     let members = || communicators.iter().flatten();
-    let still = members().map(|it| it.at.age).min()?.min(view.watched);
     let waiting = || members().filter(|it| it.wait == Wait::Certain);
+    let longest_wait = waiting().filter_map(|it| max_wait(view, it.at)).max()?;
+    let still = members().map(|it| it.at.age).min()?.min(longest_wait);
     let waiters: BTreeSet<_> = waiting().map(|it| it.seen.rank).collect();
-    let is_at_work =
-        |seen: SeenRank| !waiters.contains(&seen.rank) && is_working(view, seen.process);
+    let in_collectives = waiting().filter(|it| it.at.kind == CounterKind::Collectives);
+    let in_collectives: BTreeSet<_> = in_collectives.map(|it| it.seen.rank).collect();
+    let is_at_work = |seen: SeenRank| match waiters.contains(&seen.rank) {
+        false => is_working(view, seen.process),
+        // A rank may do long work while a receive that it has posted early is open.
+        true => !in_collectives.contains(&seen.rank) && works_without_spinning(view, seen.process),
+    };
     // On a GPU, a collective may be queued behind long work.
     let limit = timeout_if(view, view.fresh().any(is_at_work) || any_gpu_works(view));
-    let is_idle = waiting().all(|it| may_wait_for_requests(view, it.at));
     // A job with a laggard gets a `rank-stuck` verdict instead, once that rank's time is up.
-    if still < limit || is_idle || !laggards(view).is_empty() {
+    if still < limit || !laggards(view).is_empty() {
         return None;
     }
     let mut verdict = Verdict::new(Kind::JobStalled, still);
@@ -188,9 +193,13 @@ fn awaited_sender<'a>(view: &JobView<'a>, communicators: &[Vec<Member>]) -> Opti
     (is_seen && is_awake && !for_unknown.is_subset(&for_known)).then_some(only)
 }
 
-/// Whether a wait may be that of a pipeline's later stage, in a server that has nothing to do.
-fn may_wait_for_requests(view: &JobView, at: &Counters) -> bool {
-    at.kind != CounterKind::Collectives && view.job.spec.serve.is_some() && view.stall.is_none()
+/// The longest that a wait on these counters can have been a fault, if it can be one at all. A
+/// server's later stages may wait for a message whenever it has no request.
+fn max_wait(view: &JobView, at: &Counters) -> Option<Duration> {
+    if at.kind == CounterKind::Collectives || view.job.spec.serve.is_none() {
+        return Some(view.watched);
+    }
+    Some(view.stall.as_ref()?.age.min(view.watched))
 }
 
 fn still_for(process: &Process) -> Duration {

@@ -176,6 +176,26 @@ fn a_servers_stage_may_wait_for_a_message_until_there_is_a_request() {
 }
 
 #[test]
+fn a_servers_idle_time_does_not_count_against_its_next_request() {
+    let known = [messages(Sends, 1, 4, 4), messages(Receives, 1, 5, 4)];
+    let unknown = [messages(OtherWaits, 1, 4, 4), messages(OtherWaits, 2, 5, 4)].map(by_hook);
+    for ends in [known, unknown] {
+        let mut hang = Hang::in_server(true, [&ends[..1], &ends[1..]]);
+        hang.harness.advance(2.0 * BUSY as f64);
+        assert_eq!(hang.verdict(), stuck(0, COLLECTIVE));
+    }
+}
+
+#[test]
+fn a_rank_may_be_busy_while_its_receive_is_open_or_its_collective_is_enqueued() {
+    let open_receive = [messages(Receives, 1, 5, 4)];
+    assert_eq!(Hang::new([&open_receive]).verdict_while(spinning), stalled(COLLECTIVE));
+    assert_eq!(Hang::new([&open_receive]).verdict_while(compiling), stalled(BUSY));
+    let hang = Hang::new([&[sums(0, 6, 5)], &[Counters { enqueued: 6, ..sums(0, 5, 5) }]]);
+    assert_eq!(hang.verdict_while(compiling), stuck(1, BUSY));
+}
+
+#[test]
 fn when_no_peer_is_known_the_only_rank_that_waits_for_nothing_is_blamed() {
     let hang = |finished: [u64; 3]| {
         let slot = |rank: usize| by_hook(messages(OtherWaits, rank as u64, 5, finished[rank]));

@@ -206,6 +206,21 @@ fn nodes_that_return_one_link_at_a_time_stay_one_incident() {
 }
 
 #[test]
+fn a_hold_does_not_prolong_the_outage_of_a_fault_that_clears() {
+    let mut harness = patient("");
+    harness.take_step(0);
+    harness.freeze(1);
+    harness.advance(5.0);
+    harness.command(Command::Hold(RUN, Duration::from_secs(600)));
+    heal(&mut harness);
+    harness.advance(2.0);
+    assert_eq!((harness.last_incident().outcome, harness.recovered()), (Cleared, 0));
+    harness.take_step(0);
+    harness.advance(0.1);
+    assert_eq!(harness.last_incident().outage().unwrap().as_secs(), 7);
+}
+
+#[test]
 fn a_node_with_no_controller_waits_as_long() {
     assert_eq!(patient("").cluster.orders(&name(1)).vigils[0].silent.as_secs(), 20);
 }

@@ -62,6 +62,21 @@ fn a_daemon_is_replaced_for_its_own_fault_or_its_nodes_and_a_group_goes_with_it(
 }
 
 #[test]
+fn a_worker_outlives_a_head_that_exits_but_not_one_that_falls_silent() {
+    let is_kept = |fault: fn(&mut Harness)| {
+        let mut harness = started("", "command = ['daemon']\non = 'workers'");
+        let before = harness.rank(2).pid;
+        fault(&mut harness);
+        harness.advance(6.0);
+        assert_eq!((harness.job().state, harness.job().epoch), (JobState::Running, Epoch(2)));
+        harness.rank(2).pid == before
+    };
+    assert!(is_kept(|it| it.exit(0, Ending::Signal(9))));
+    assert!(!is_kept(|it| it.power_off(0)));
+    assert!(!is_kept(|it| it.reboot(0)));
+}
+
+#[test]
 fn every_engine_is_ended_and_none_starts_until_the_new_daemon_is_ready() {
     let mut harness = started("", "command = ['daemon']\nready = 'port'");
     (harness.rank(2).listens, harness.rank(3).listens) = (true, true);

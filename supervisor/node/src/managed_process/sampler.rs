@@ -73,7 +73,7 @@ impl Sampler {
     }
 
     pub fn has_made_progress(&self) -> bool {
-        self.snapshot.step.is_some() || self.snapshot.counters.iter().any(|it| it.finished > 0)
+        self.progress.first.is_some()
     }
 
     /// Takes one sample. `root` is the pid of the rank's own process.
@@ -174,10 +174,14 @@ impl Sampler {
 
 /// Whether the rank is inside a collective. The hook counts one as entered once the host has
 /// enqueued it, so its waits are left out while the plugin shows that the GPU is not there yet.
+/// So are the plugin's messages, since a receive may be posted long before it is needed.
 fn waits_for_peers(snapshot: &Snapshot) -> bool {
     let is_gpu_behind = snapshot.counters.iter().any(|it| it.enqueued > it.entered);
     let mut waits = snapshot.counters.iter().filter(|it| it.entered > it.finished);
-    waits.any(|it| it.source != CounterSource::Hook || !is_gpu_behind)
+    waits.any(|it| match it.source {
+        CounterSource::Hook => !is_gpu_behind,
+        _ => it.kind == CounterKind::Collectives,
+    })
 }
 
 /// `title` is the path of a program, or its name in brackets.
@@ -255,6 +259,14 @@ mod tests {
         // When NCCL reports the kernel's end too early, the hook still shows the wait.
         plugin.finish(Signature::BARRIER);
         assert_eq!(sample(), (200, 0));
+
+        // An open receive is no wait either.
+        hook.finish(Signature::BARRIER);
+        let (source, kind) = (CounterSource::Plugin, CounterKind::Receives);
+        let label = SlotLabel { pid: 1, communicator: 3, source, kind };
+        let mut receives = writer.claim_labelled(label).unwrap();
+        receives.enter_message();
+        assert_eq!(sample(), (200, 100));
     }
 
     #[tokio::test]
