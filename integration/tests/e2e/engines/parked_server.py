@@ -12,6 +12,7 @@ import runpy
 import signal
 import sys
 import threading
+from pathlib import Path
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -44,7 +45,7 @@ def start(target):
 if __name__ == "__main__":
     sys.path.append(os.getcwd())
     server = describe("server")
-    is_warm = "spare.py" in open("/proc/self/cmdline").read()
+    is_warm = "spare.py" in Path("/proc/self/cmdline").read_text()
     if is_warm and os.path.exists("fail"):
         os._exit(3)
     if is_warm and os.path.exists("stall"):

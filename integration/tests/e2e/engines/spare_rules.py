@@ -56,7 +56,7 @@ class Restart:
                     "timeout": 120,
                 }
                 ran = subprocess.run(
-                    command, env=variables | more, input=order, **options
+                    command, check=False, env=variables | more, input=order, **options
                 )
                 assert ran.returncode == code, ran
                 return ran.stdout.split()

@@ -65,7 +65,7 @@ class ForkServer:
     def start(self) -> Child | None:
         """Forks the fork server, and returns None. Each child returns from here too, as itself."""
         sys.stdout.flush()
-        child = None
+        child: Child | None = None
         while True:
             ours, theirs = Pipe()
             if os.fork():
