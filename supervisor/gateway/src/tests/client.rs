@@ -113,12 +113,15 @@ impl Reply {
 
     /// The next text of a chat.
     pub async fn text(&mut self) -> String {
-        loop {
-            match content(&self.event().await.expect("more text")) {
-                "" => {}
-                text => return text.into(),
+        let past_keep_alives = async {
+            loop {
+                match content(&self.event().await.expect("more text")) {
+                    "" => {}
+                    text => return text.into(),
+                }
             }
-        }
+        };
+        with_timeout(past_keep_alives).await
     }
 
     /// All remaining text of a chat, which must end well.

@@ -41,6 +41,9 @@ impl Slots {
     pub async fn discover(client: &Client, run: u64) -> Self {
         let slots = within(QUERY_TIMEOUT, client.get_json("/slots")).await.unwrap_or_default();
         let slots = slots.as_array().map_or(&[][..], Vec::as_slice);
+        if slots.is_empty() {
+            return Self::default();
+        }
         let are_unused = slots.iter().all(|slot| last_request(slot).is_none());
         let key = model_identity(client).await.unwrap_or_else(|| run.to_string());
         Self { key, count: slots.len(), are_unused, ..Self::default() }
