@@ -19,7 +19,9 @@ pub struct Stream {
 #[derive(Default, Debug)]
 struct Received {
     text: String,
+    /// When each piece of text came. A keep-alive is none.
     arrivals: Vec<Instant>,
+    events: usize,
     /// The last event, or why there are no more.
     end: Option<String>,
 }
@@ -40,7 +42,8 @@ impl Stream {
                 };
                 let mut received = shared.lock().expect("no reader panics");
                 received.text.push_str(text);
-                received.arrivals.push(Instant::now());
+                received.arrivals.extend((!text.is_empty()).then(Instant::now));
+                received.events += 1;
             }
             shared.lock().expect("no reader panics").end = Some(end);
         });
@@ -88,10 +91,10 @@ impl Stream {
         pairs.map(|pair| pair[1] - pair[0]).max().unwrap_or_default()
     }
 
-    /// Waits until `is_enough`. The timeout applies to each piece, so a slow machine fails no test.
+    /// Waits until `is_enough`. The timeout applies to each event, so a slow machine fails no test.
     #[track_caller]
     fn await_while_open(&self, is_enough: impl Fn(&Received) -> bool) {
-        let progress = |received: &Received| (received.arrivals.len(), received.end.is_some());
+        let progress = |received: &Received| (received.events, received.end.is_some());
         loop {
             let received = self.received();
             if is_enough(&received) {
