@@ -150,6 +150,8 @@ impl<'a> Testbed<'a> {
         let layout = self.layout(size);
         let nodes: Vec<_> = self.gpu_nodes().map(|(node, _)| &node.name).collect();
         let mut variables = vec![("NCCL_DEBUG", "WARN"), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID")];
+        // NCCL flushes each line only to a file that is named, so a killed rank would lose its last.
+        variables.push(("NCCL_DEBUG_FILE", "/dev/stdout"));
         let interface = if layout.nodes == 1 { "lo" } else { "{node.interface}" };
         variables.extend([("NCCL_SOCKET_IFNAME", interface), ("GLOO_SOCKET_IFNAME", interface)]);
         if self.shares_gpus(layout) {

@@ -40,7 +40,10 @@ pub async fn doctor(trial: &Trial<'_>) -> Outcome {
     let describe = |it: &Check| {
         format!("{}, {}: {}", it.node.as_deref().unwrap_or("cluster"), it.name, it.detail)
     };
-    let faults: Vec<_> = with(Status::Fault).map(describe).collect();
+    // On one machine the jobs talk over sockets, and a container is often given no adapter.
+    let uses_rdma = trial.testbed.layout(Size::Whole).nodes > 1;
+    let faults = with(Status::Fault).filter(|it| uses_rdma || !it.name.starts_with("rdma"));
+    let faults: Vec<_> = faults.map(describe).collect();
     require!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(format!("no fault; warnings: {}", with(Status::Warning).count()))
 }

@@ -19,9 +19,12 @@ use crate::testbed::Size;
 use crate::trial::Trial;
 use crate::{VICTIM, notes};
 
-/// The `timeouts.collective` of a job that is made to hang. Its `timeouts.busy` is beyond the
-/// check's deadline, so a victim that is taken to be working fails the check.
+/// The `timeouts.collective` of a job that is made to hang.
 const HANG_TIMEOUT: Duration = Duration::from_secs(5);
+/// Its `timeouts.busy`. A verdict that takes this long has mistaken the victim for working.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
+/// How the hook begins a line that says that it is blind.
+const HOOK_WARNING: &str = "ringkeeper: the Python hook";
 const NOTES_POLL: Duration = Duration::from_millis(500);
 
 /// How a check is carried out.
@@ -83,9 +86,7 @@ pub async fn run(trial: &Trial<'_>, procedure: Procedure) -> Outcome {
         TorchHang(_, Watcher::Plugin) if trial.testbed.options.uses_gloo => {
             Err(NotPassed::Skipped("the plugin does not see gloo".into()))
         }
-        TorchHang(scenario, watcher) => {
-            hang(trial, torch(trial, size(scenario), &scenario.to_string(), watcher)).await
-        }
+        TorchHang(scenario, watcher) => torch_hang(trial, scenario, watcher).await,
         TorchParked => {
             parked(trial, warm(torch(trial, Size::Whole, "parked", Watcher::Hook))).await
         }
@@ -119,10 +120,24 @@ fn torch(trial: &Trial, size: Size, scenario: &str, watcher: Watcher) -> JobBuil
 }
 
 async fn hang(trial: &Trial<'_>, job: JobBuilder) -> Outcome {
+    let busy = trial.testbed.options.scale(BUSY_TIMEOUT);
     let job = job.set_duration("timeouts.collective", HANG_TIMEOUT);
-    let record = trial.run(job).await?;
-    let after = millis(blame::judge(&record, Kind::RankStuck)?.detected_after_ms);
-    Ok(format!("rank {VICTIM} was named after {after}"))
+    let record = trial.run(job.set_duration("timeouts.busy", busy)).await?;
+    let after = blame::judge(&record, Kind::RankStuck)?.detected_after_ms;
+    let named = format!("rank {VICTIM} was named after {}", millis(after));
+    require!(Duration::from_millis(after) < busy, "{named}, since it was taken to be working");
+    Ok(named)
+}
+
+async fn torch_hang(trial: &Trial<'_>, scenario: Scenario, watcher: Watcher) -> Outcome {
+    // The plugin's verdict would hide a blind hook, so the hook judges one hang alone.
+    let is_hook_alone = watcher == Watcher::Hook && matches!(scenario, Scenario::StuckHost);
+    let job = torch(trial, size(scenario), &scenario.to_string(), watcher);
+    let named = hang(trial, job.set("nccl.plugin", !is_hook_alone)).await?;
+    let output = trial.output(trial.latest_run().expect("the job has run")).await?;
+    let warning = output.lines().find(|line| line.contains(HOOK_WARNING));
+    require!(warning.is_none(), "{}", warning.unwrap_or_default());
+    Ok(named)
 }
 
 async fn events(trial: &Trial<'_>) -> Outcome {
@@ -131,8 +146,14 @@ async fn events(trial: &Trial<'_>) -> Outcome {
     let record = trial.complete(job).await?;
     let logs: Vec<_> = notes::starting_with(&record.notes, notes::EVENTS).collect();
     let logged = logs.iter().filter(|log| !log.is_empty()).count();
-    let ranks = trial.testbed.layout(Size::Whole).ranks();
+    let layout = trial.testbed.layout(Size::Whole);
+    let ranks = layout.ranks();
     require!(logged == ranks, "NCCL gave the plugin events on {logged} of {ranks} ranks");
+    let uses_network = layout.nodes > 1 || trial.testbed.shares_gpus(layout);
+    for kind in ["Coll", "P2p", "KernelCh"].into_iter().chain(uses_network.then_some("ProxyOp")) {
+        let is_logged = logs.iter().any(|log| log.contains(&format!(" {kind} ")));
+        require!(is_logged, "NCCL gave the plugin no {kind} event");
+    }
     let events: usize = logs.iter().map(|log| log.lines().count()).sum();
     Ok(format!("{events} events were logged; {}", record.result()?))
 }
