@@ -6,10 +6,10 @@ use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use ringkeeper_host::process::descendants;
+use ringkeeper_host::process::{Identity, descendants, title};
 use ringkeeper_integration::llm::engines::{Engine, command_line};
 use ringkeeper_integration::llm::{Server, spares};
-use ringkeeper_integration::process::{freeze, is_alive, kill};
+use ringkeeper_integration::process::{freeze, kill};
 use ringkeeper_integration::wait_for;
 
 use super::run_client;
@@ -116,7 +116,8 @@ pub fn end_cleanly(server: Server) {
 
 /// An epoch's processes, and the shared memory that they use.
 struct Footprint {
-    processes: Vec<u32>,
+    /// A restart takes long enough for a pid to be used again.
+    processes: Vec<Identity>,
     files: Vec<PathBuf>,
 }
 
@@ -128,12 +129,13 @@ impl Footprint {
         let all = fs::read_dir(SHARED).unwrap().flatten();
         let files: Vec<_> = all.filter(|it| used.contains(&it.ino())).map(|it| it.path()).collect();
         assert!(!files.is_empty(), "both engines use shared memory");
-        Self { processes, files }
+        Self { processes: processes.into_iter().filter_map(Identity::of).collect(), files }
     }
 
     #[track_caller]
     fn assert_gone(&self) {
-        let processes: Vec<_> = self.processes.iter().filter(|&&pid| is_alive(pid)).collect();
+        let living = self.processes.iter().filter(|it| it.lives());
+        let processes: Vec<_> = living.map(|it| (it.pid, title(it.pid))).collect();
         let files: Vec<_> = self.files.iter().filter(|file| file.exists()).collect();
         assert!(processes.is_empty() && files.is_empty(), "left behind: {processes:?} {files:?}");
     }
