@@ -32,7 +32,8 @@ pub struct Member {
     pub probe_port: u16,
     /// Whether an operator has drained it.
     pub is_drained: bool,
-    /// Why it is in quarantine, if it is. Jobs then use it only if they could not run otherwise.
+    /// Why it is in quarantine, if it is. Jobs then start there only if they could not run
+    /// otherwise.
     pub quarantine: Option<String>,
 }
 
@@ -101,9 +102,13 @@ impl Members {
         self.change(node, |member| (member.is_drained, member.quarantine) = (false, None));
     }
 
-    /// Counts a fault against a node, and quarantines it after too many.
-    pub fn strike(&mut self, now: Duration, node: &NodeName, kind: Kind) {
+    /// Counts a fault that began `age` ago against a node, and quarantines it after too many. Each
+    /// job on the node reports the same fault, which counts once.
+    pub fn strike(&mut self, now: Duration, age: Duration, node: &NodeName, kind: Kind) {
         let strikes = self.strikes.entry(node.clone()).or_default();
+        if strikes.last().is_some_and(|at| now - *at <= age) {
+            return;
+        }
         strikes.retain(|at| now - *at < STRIKE_WINDOW);
         strikes.push(now);
         if strikes.len() >= STRIKES {

@@ -7,7 +7,7 @@ use super::{MAX_OPEN, Reconciler};
 use crate::restart_budget::Attempt;
 use crate::signal::{Ending, Exit};
 use crate::verdict::{Failure, SeenRank, Verdict, blame_failures, name_ranks};
-use crate::{Culprit, Epoch, IncidentOutcome, Kind, NodeName, Outcome, Phase, Rank, Short, Slot};
+use crate::{Culprit, Epoch, IncidentOutcome, Kind, Outcome, Phase, Rank, Short, Slot};
 
 /// How long after a rank's death other deaths of the same epoch may change the blame. Recovery
 /// itself starts at the first death.
@@ -32,10 +32,7 @@ impl Reconciler<'_> {
         let (attempt, is_permanent, kind) =
             (self.attempt(verdict.age), verdict.is_permanent, verdict.kind);
         let culprits = self.culprits(&verdict);
-        let blamed: BTreeSet<_> = verdict.culprits.iter().map(|it| it.node.clone()).collect();
-        for node in &verdict.unfit {
-            self.nodes.members.quarantine(self.now.steady, node, format!("it had a {kind}"));
-        }
+        self.note_suspects(&verdict);
         self.tracker.blame_window = (kind == Kind::RankExited).then(|| self.open_blame_window());
         let incident = self.stop_waiting(Some(&verdict));
         let incident = incident.unwrap_or_else(|| self.create_incident(verdict));
@@ -53,7 +50,6 @@ impl Reconciler<'_> {
             Err(reason) => return self.give_up(reason),
         };
         let is_repeated = self.job.budget.restarts() > 1;
-        self.note_suspects(kind, blamed, is_repeated);
         // With nobody to blame, re-forming gets one try before every rank is restarted.
         let in_place = self.job.uses_sdk && !(culprits.is_empty() && is_repeated);
         // A hang that a restart did not cure may lie in a persistent rank that gives no sign of it.
@@ -111,21 +107,25 @@ impl Reconciler<'_> {
         self.note_action(IncidentOutcome::Restarted, self.describe_plan());
     }
 
-    /// Notes the links and nodes that later placements should avoid.
-    fn note_suspects(&mut self, kind: Kind, mut blamed: BTreeSet<NodeName>, is_repeated: bool) {
+    /// Notes the links and nodes that later placements should avoid. A rank that exits or hangs
+    /// counts against no node, since the program may do the same anywhere.
+    fn note_suspects(&mut self, verdict: &Verdict) {
         const MAX_CUTS: usize = 16;
-        let now = self.now.steady;
+        let (now, kind) = (self.now.steady, verdict.kind);
+        for node in &verdict.unfit {
+            self.nodes.members.quarantine(now, node, format!("it had a {kind}"));
+        }
         if kind == Kind::LinkDown {
             let cuts = self.nodes.cut_pairs(now, self.job.spec.timeouts.silent);
             self.job.cuts.retain(|old| !cuts.contains(old));
             self.job.cuts.splice(..0, cuts);
             self.job.cuts.truncate(MAX_CUTS);
         }
-        // One dead rank counts against its node only if the job keeps failing there.
-        if (is_repeated || matches!(kind, Kind::NodeLost | Kind::LinkDown))
+        let mut blamed: BTreeSet<_> = verdict.culprits.iter().map(|it| &it.node).collect();
+        if matches!(kind, Kind::NodeLost | Kind::LinkDown)
             && let (Some(node), None) = (blamed.pop_first(), blamed.first())
         {
-            self.nodes.members.strike(now, &node, kind);
+            self.nodes.members.strike(now, verdict.age, node, kind);
         }
     }
 

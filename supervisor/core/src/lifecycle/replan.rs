@@ -8,7 +8,7 @@ use crate::jitter::JitterDetector;
 use crate::job::Plan;
 use crate::placement::Placer;
 use crate::straggler::StragglerDetector;
-use crate::{Epoch, NodeName, Phase, Rank};
+use crate::{Epoch, NodeName, Part, Phase, Rank};
 
 /// How long a job waits for more nodes. Nodes that are started together attach within this time.
 const JOIN_WINDOW: Duration = Duration::from_secs(2);
@@ -38,10 +38,11 @@ impl Reconciler<'_> {
         }
     }
 
-    /// Leaves a node that is drained or in quarantine, or grows, if there is somewhere to go.
+    /// Leaves a node that is drained or cannot launch, or grows, if there is somewhere to go. A
+    /// quarantine moves no job, since that would restart a healthy one.
     pub(super) fn consider_moving(&mut self) {
         let size = self.job.nodes().count();
-        let must_leave = self.job.nodes().find(|node| self.is_avoided(node));
+        let must_leave = self.job.nodes().find(|node| self.must_leave(node));
         let may_grow = size < self.max_nodes() && self.job.phase == Phase::Running;
         let choice = (must_leave.is_some() || may_grow).then(|| self.placer().choose().ok());
         let better = choice.flatten().filter(|it| it.is_healthy()).map(|it| it.size());
@@ -111,8 +112,16 @@ impl Reconciler<'_> {
         self.job.spec.nodes.last().map_or(1, |size| *size as usize)
     }
 
-    fn is_avoided(&self, node: &NodeName) -> bool {
-        self.nodes.members.get(node).is_some_and(|it| it.is_drained || it.quarantine.is_some())
-            || self.nodes.report(node).is_some_and(|report| report.unkillable.is_some())
+    fn must_leave(&self, node: &NodeName) -> bool {
+        self.nodes.members.get(node).is_some_and(|it| it.is_drained) || self.is_blocked_on(node)
+    }
+
+    /// Whether the job needs a launch on a node that waits for a process which cannot be killed.
+    fn is_blocked_on(&self, node: &NodeName) -> bool {
+        let ranks = self.job.ranks().map(|(rank, it)| (Part::Rank(rank), it));
+        let parts = ranks.chain(self.job.gateway.iter().map(|it| (Part::Gateway, it)));
+        let mut here = parts.filter(|(_, it)| it.node == *node);
+        self.nodes.report(node).is_some_and(|report| report.unkillable.is_some())
+            && here.any(|(part, it)| self.nodes.process(node, self.job.slot(part, it)).is_none())
     }
 }

@@ -1,4 +1,4 @@
-//! A cluster with one job, and fake nodes that follow their orders. Tests edit what they report.
+//! A cluster with a job, and fake nodes that follow their orders. Tests edit what they report.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -50,11 +50,16 @@ impl Harness {
             last_pid: 99,
         };
         harness.advance(0.1);
+        harness.submit(job);
+        harness
+    }
+
+    /// Adds a job, and runs it for a second.
+    pub fn submit(&mut self, job: &str) {
         let command = if job.contains("[[role]]") { "" } else { "command = ['x']" };
         let file = JobFile::parse(&format!("{command}\n{job}"), &FileContext::default()).unwrap();
-        harness.cluster.submit(file.spec, Origin::default()).unwrap();
-        harness.advance(1.0);
-        harness
+        self.cluster.submit(file.spec, Origin::default()).unwrap();
+        self.advance(1.0);
     }
 
     pub fn advance(&mut self, seconds: f64) {
@@ -64,11 +69,16 @@ impl Harness {
                 self.age(node);
                 if self.has_controller && !self.unheard.contains(&node) {
                     self.apply_orders(node);
-                    self.step(Input::Node(self.nodes[node].clone()));
+                    self.report(node);
                 }
             }
             self.step(Input::Tick);
         }
+    }
+
+    /// Delivers a node's report, without having the node follow its orders first.
+    pub fn report(&mut self, node: usize) {
+        self.step(Input::Node(self.nodes[node].clone()));
     }
 
     pub fn command(&mut self, command: Command) {
@@ -84,10 +94,11 @@ impl Harness {
         self.cluster.orders(&name(node)).launches
     }
 
-    /// The newest process of a rank.
+    /// The newest process of a rank of the first job.
     pub fn rank(&mut self, rank: u32) -> &mut Process {
         let processes = self.nodes.iter_mut().flat_map(|node| &mut node.processes);
-        let launches = processes.filter(|(slot, _)| slot.part == Part::Rank(Rank(rank)));
+        let launches =
+            processes.filter(|(slot, _)| (slot.run, slot.part) == (RUN, Part::Rank(Rank(rank))));
         launches.max_by_key(|(slot, _)| slot.launch).unwrap().1
     }
 
@@ -117,7 +128,7 @@ impl Harness {
         for node in
             (0..self.nodes.len()).filter(|it| !self.unheard.contains(it)).collect::<Vec<_>>()
         {
-            self.step(Input::Node(self.nodes[node].clone()));
+            self.report(node);
         }
     }
 
@@ -129,7 +140,7 @@ impl Harness {
     pub fn reboot(&mut self, node: usize) {
         self.nodes[node].incarnation += 1;
         self.nodes[node].processes.clear();
-        self.step(Input::Node(self.nodes[node].clone()));
+        self.report(node);
     }
 
     pub fn heal(&mut self) {

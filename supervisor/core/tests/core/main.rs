@@ -11,6 +11,7 @@ mod nodes;
 mod outages;
 mod patience;
 mod persistent_roles;
+mod quarantine;
 mod ras;
 mod roles;
 mod signals;

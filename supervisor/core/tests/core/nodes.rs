@@ -151,17 +151,6 @@ fn a_node_that_keeps_failing_is_not_grown_onto_until_it_is_reinstated() {
 }
 
 #[test]
-fn a_node_with_a_process_that_cannot_be_killed_is_left() {
-    let mut harness = Harness::new(2, "");
-    harness.nodes[0].unkillable = Some(7);
-    harness.advance(1.0);
-    assert_eq!(
-        (harness.ring(), harness.cluster.node_statuses()[0].state),
-        ("n1".into(), NodeState::Quarantined)
-    );
-}
-
-#[test]
 fn a_drain_never_stops_a_job_that_has_nowhere_to_go() {
     let mut harness = Harness::new(2, "nodes = 2");
     harness.command(Command::Drain(name(1)));
