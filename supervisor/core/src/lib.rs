@@ -38,7 +38,10 @@ pub use job::{Job, Origin, Outcome, Owner, Phase};
 pub use members::Member;
 pub use offline_watchdog::{OfflineWatchdog, PeerHealth, RankHealth};
 pub use orders::{Launch, Orders, Ring, Route};
-pub use restart_budget::{DEFAULT_RESTART_BUDGET, RESTART_PROGRESS_MARGIN};
+pub use restart_budget::{
+    DEFAULT_RESTART_BUDGET, RESTART_PROGRESS_MARGIN, START_COLLECTIVES, START_DURATION,
+    UNLIMITED_RESTART_BUDGET,
+};
 pub use start_phases::{PhaseTime, StartPhase, StartProgress, StartSignals};
 pub use status::{JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus, SignalSource};
 /// Provides `iter()` on the enums of states and kinds.

@@ -1,4 +1,7 @@
 //! The restart budget: whether a job may try again, and after how long.
+//!
+//! An attempt that got further refills the budget. The best sign that the job gives decides that:
+//! tokens, steps, collectives, and time only for a job that gives none of the three.
 
 use std::time::Duration;
 
@@ -8,26 +11,38 @@ use crate::spec::JobSpec;
 
 /// The `restart.budget` of a job file that names none.
 pub const DEFAULT_RESTART_BUDGET: u32 = 5;
-/// An epoch that runs this much longer than the one before it refills the restart budget.
+/// The value that stands for `restart.budget = "unlimited"`.
+pub const UNLIMITED_RESTART_BUDGET: u32 = u32::MAX;
+/// A job that shows no progress refills the restart budget by running this much longer than before.
 pub const RESTART_PROGRESS_MARGIN: Duration = Duration::from_secs(10);
-
 /// An epoch that has run this long is past its start.
-const START: Duration = Duration::from_secs(60);
+pub const START_DURATION: Duration = Duration::from_secs(60);
+/// An epoch that has finished more collectives than this is past its start, in which a script makes
+/// a barrier or two and compares its model with its peers'.
+pub const START_COLLECTIVES: u64 = 4;
+
+/// How many attempts in a row may end after about as many collectives and still count as progress.
+const MAX_REPEATS: u32 = 10;
 
 /// Counts a run's restarts since it last made progress.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+// Release 0.1.0 stored only some of the fields.
+#[serde(default)]
 pub(crate) struct RestartBudget {
     restarts: u32,
-    best_step: u64,
-    last_lifetime: Duration,
     /// All restarts of the run, whatever progress came between.
-    #[serde(default)]
     total: u32,
-    #[serde(default)]
+    /// Whether any attempt has made progress, served, or outlived its start.
     has_got_going: bool,
     /// Whether the last attempt exited with an error before it was past its start.
-    #[serde(default)]
     failed_early: bool,
+    best_step: u64,
+    last_collectives: u64,
+    most_collectives: u64,
+    /// How many attempts in a row have ended after about as many collectives as the one before.
+    repeats: u32,
+    last_lifetime: Duration,
+    longest_lifetime: Duration,
 }
 
 /// What an epoch achieved before its fault.
@@ -35,66 +50,128 @@ pub(crate) struct RestartBudget {
 pub(crate) struct Attempt {
     /// Whether the ranks exited with an error code, as opposed to being killed.
     pub exited_with_error: bool,
-    pub finished_a_collective: bool,
-    pub gave_token: bool,
+    /// Whether the ranks all lived, and did not go on.
+    pub hung: bool,
+    /// Whether a restart would only fail in the same way.
+    pub is_permanent: bool,
     /// Whether the fault struck during a warm start, which a cold one may well survive.
     pub was_starting_warm: bool,
+    /// Whether the job is a server whose engine has answered.
+    pub has_served: bool,
+    pub gave_token: bool,
     pub step: u64,
+    /// How many collectives it finished. A server's are left out, since it makes some as it starts.
+    pub collectives: u64,
     pub lifetime: Duration,
+}
+
+impl Attempt {
+    fn failed_by_itself(&self) -> bool {
+        self.exited_with_error || self.hung
+    }
 }
 
 impl RestartBudget {
     const FIRST_BACKOFF: Duration = Duration::from_millis(500);
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
-    /// Returns the wait before the next restart, or why there is none.
+    /// Charges one restart. Returns the wait before it, or why there is none.
     pub fn allow(&mut self, attempt: Attempt, spec: &JobSpec) -> Result<Duration, String> {
-        let Attempt { finished_a_collective, gave_token, step, lifetime, .. } = attempt;
-        self.has_got_going |= finished_a_collective || gave_token || step > 0 || lifetime >= START;
-        self.failed_early = attempt.exited_with_error && lifetime < START;
-        let start_budget =
-            spec.start_budget.filter(|_| attempt.exited_with_error && !self.has_got_going);
-
-        let (key, budget) = match (spec.restart_limit, start_budget) {
-            (Some(limit), _) if self.total >= limit => {
-                return Err(format!("its limit of restarts is {limit} (`restart.limit`)"));
-            }
-            (Some(_), _) => {
-                self.charge(attempt, u32::MAX);
-                return Ok(Duration::ZERO);
-            }
-            (None, Some(budget)) if budget < spec.restart_budget => ("start_budget", budget),
-            (None, _) => ("budget", spec.restart_budget),
-        };
-        self.charge(attempt, budget).ok_or_else(|| match budget {
-            0 => format!("`restart.{key}` is 0"),
-            1 => format!("its one restart made no progress (`restart.{key}`)"),
-            _ => format!("{budget} restarts in a row made no progress (`restart.{key}`)"),
+        if self.got_further(attempt, spec) {
+            self.restarts = 0;
+        }
+        self.remember(attempt);
+        self.check(attempt, spec)?;
+        self.restarts = self.restarts.saturating_add(1);
+        self.total = self.total.saturating_add(1);
+        Ok(match self.restarts {
+            n if n == 1 || spec.restart_limit.is_some() => Duration::ZERO,
+            n => (Self::FIRST_BACKOFF * (1 << (n - 2).min(16))).min(Self::MAX_BACKOFF),
         })
     }
 
-    /// Charges one restart and returns the wait before it, unless the budget is spent.
-    fn charge(&mut self, attempt: Attempt, budget: u32) -> Option<Duration> {
-        // Steps that only repeat earlier ones are no progress: a job may always die at step 50.
+    /// Fails, with the reason, if the job may not restart.
+    fn check(&self, attempt: Attempt, spec: &JobSpec) -> Result<(), String> {
+        let is_unlimited = spec.restart_budget == UNLIMITED_RESTART_BUDGET;
+        let (budget, key) = match spec.restart_limit {
+            None if is_unlimited && self.has_got_going => return Ok(()),
+            _ if attempt.is_permanent => {
+                return Err("trying again would fail in the same way".into());
+            }
+            Some(limit) if self.total >= limit => {
+                return Err(format!("its limit of restarts is {limit} (`restart.limit`)"));
+            }
+            Some(_) => return Ok(()),
+            None if is_unlimited => {
+                (DEFAULT_RESTART_BUDGET, "`restart.budget` is unlimited only after progress")
+            }
+            None => (spec.restart_budget, "`restart.budget`"),
+        };
+        let is_first_error = attempt.exited_with_error && !self.has_got_going;
+        let start_budget =
+            spec.start_budget.filter(|it| is_first_error && *it < spec.restart_budget);
+        match start_budget.map_or((budget, key), |it| (it, "`restart.start_budget`")) {
+            (budget, _) if self.restarts < budget => Ok(()),
+            (0, key) => Err(format!("{key} is 0")),
+            (1, key) => Err(format!("its one restart made no progress ({key})")),
+            (budget, key) => Err(format!("{budget} restarts in a row made no progress ({key})")),
+        }
+    }
+
+    fn got_further(&self, attempt: Attempt, spec: &JobSpec) -> bool {
         // A spare is parked only after progress, so failed warm starts cannot refill it for ever.
-        if attempt.gave_token
-            || attempt.was_starting_warm
-            || attempt.step > self.best_step
-            || attempt.lifetime >= self.last_lifetime + RESTART_PROGRESS_MARGIN
-        {
-            self.restarts = 0;
+        if attempt.gave_token || attempt.was_starting_warm || attempt.step > self.best_step {
+            true
+        } else if self.best_step > 0 && spec.serve.is_none() {
+            // Steps that only repeat earlier ones are no progress: a job may always die at step 50.
+            false
+        } else if attempt.collectives > 0 || self.most_collectives > 0 {
+            self.got_further_by_collectives(attempt)
+        } else {
+            self.got_further_by_time(attempt, spec)
         }
-        self.best_step = self.best_step.max(attempt.step);
-        self.last_lifetime = attempt.lifetime;
-        if self.restarts >= budget {
-            return None;
-        }
-        self.restarts += 1;
-        self.total = self.total.saturating_add(1);
-        Some(match self.restarts {
-            1 => Duration::ZERO,
-            n => (Self::FIRST_BACKOFF * (1 << (n - 2).min(16))).min(Self::MAX_BACKOFF),
-        })
+    }
+
+    /// Each attempt counts its collectives from zero, whatever it has restored. So the count cannot
+    /// show how far the job is, but a bug shows in failing at the same count again and again.
+    fn got_further_by_collectives(&self, attempt: Attempt) -> bool {
+        let is_past_start = attempt.collectives > START_COLLECTIVES;
+        let allowed_repeats = match (attempt.failed_by_itself(), is_past_start) {
+            (true, false) => 0,
+            (false, true) => u32::MAX,
+            _ => MAX_REPEATS,
+        };
+        attempt.collectives > 0 && self.repeats_with(attempt) <= allowed_repeats
+    }
+
+    /// Starts take varying times, so outliving the last attempt alone proves nothing.
+    fn got_further_by_time(&self, attempt: Attempt, spec: &JobSpec) -> bool {
+        let to_outlive = match attempt.failed_by_itself() {
+            true => self.longest_lifetime.max(START_DURATION),
+            false => self.longest_lifetime.min(START_DURATION).max(self.last_lifetime),
+        };
+        attempt.lifetime >= (to_outlive + RESTART_PROGRESS_MARGIN).min(spec.timeouts.startup)
+    }
+
+    /// The value of `repeats` once this attempt is counted. Counts are sampled, so those of two like
+    /// attempts may differ a little.
+    fn repeats_with(&self, Attempt { collectives, .. }: Attempt) -> u32 {
+        let is_alike = collectives.abs_diff(self.last_collectives) <= self.last_collectives / 4 + 2;
+        let is_repeat = is_alike && collectives <= self.most_collectives;
+        if is_repeat { self.repeats.saturating_add(1) } else { 0 }
+    }
+
+    fn remember(&mut self, attempt: Attempt) {
+        let Attempt { has_served, gave_token, step, collectives, lifetime, .. } = attempt;
+        self.has_got_going |=
+            has_served || gave_token || step > 0 || collectives > 0 || lifetime >= START_DURATION;
+        self.failed_early = attempt.exited_with_error && lifetime < START_DURATION;
+        self.best_step = self.best_step.max(step);
+        self.repeats = self.repeats_with(attempt);
+        self.last_collectives = collectives;
+        self.most_collectives = self.most_collectives.max(collectives);
+        self.last_lifetime = lifetime;
+        self.longest_lifetime = self.longest_lifetime.max(lifetime);
     }
 
     /// How long an epoch that shows no progress must run to count as recovered. A program that has
@@ -112,36 +189,5 @@ impl RestartBudget {
 
     pub fn total(&self) -> u32 {
         self.total
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn waits(attempts: &[Attempt], budget: u32) -> Vec<Option<u128>> {
-        let mut spent = RestartBudget::default();
-        attempts.iter().map(|it| Some(spent.charge(*it, budget)?.as_millis())).collect()
-    }
-
-    #[test]
-    fn the_first_restart_is_immediate_and_the_rest_back_off() {
-        let expected = [Some(0), Some(500), Some(1000), Some(2000), Some(4000), None];
-        assert_eq!(waits(&[Attempt::default(); 6], 5), expected);
-        assert_eq!(waits(&[Attempt::default(); 100], 100)[99], Some(30_000));
-        assert_eq!(waits(&[Attempt::default()], 0), [None]);
-    }
-
-    #[test]
-    fn only_new_ground_refills_the_budget() {
-        let at = |step| Attempt { step, ..Attempt::default() };
-        assert_eq!(waits(&[at(50), at(50)], 1), [Some(0), None]);
-        assert_eq!(waits(&[at(50), at(51)], 1), [Some(0), Some(0)]);
-
-        let lived = |seconds| Attempt { lifetime: Duration::from_secs(seconds), ..at(0) };
-        assert_eq!(waits(&[lived(60), lived(69)], 1), [Some(0), None]);
-        assert_eq!(waits(&[lived(60), lived(70)], 1), [Some(0), Some(0)]);
-
-        assert_eq!(waits(&[Attempt { gave_token: true, ..at(0) }; 2], 1), [Some(0), Some(0)]);
     }
 }

@@ -213,6 +213,11 @@ impl Process {
         self.exit.as_ref().is_some_and(|exit| exit.how == Ending::SUCCESS && !exit.ordered)
     }
 
+    /// The most collectives or messages that the process has finished on one communicator.
+    pub(crate) fn collectives(&self) -> u64 {
+        self.counters.iter().map(|it| it.finished).max().unwrap_or(0)
+    }
+
     /// How long the process has been stopped or without a heartbeat. Zero once it has ended.
     pub fn silence(&self) -> Duration {
         let stopped = self.stopped.map(|stopped| stopped.age);

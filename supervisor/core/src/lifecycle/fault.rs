@@ -29,8 +29,7 @@ impl Reconciler<'_> {
             return self.replace_false_survivors();
         }
 
-        let (attempt, is_permanent, kind) =
-            (self.attempt(verdict.age), verdict.is_permanent, verdict.kind);
+        let (attempt, kind) = (self.attempt(&verdict), verdict.kind);
         let culprits = self.culprits(&verdict);
         self.note_suspects(&verdict);
         self.tracker.blame_window = (kind == Kind::RankExited).then(|| self.open_blame_window());
@@ -42,9 +41,6 @@ impl Reconciler<'_> {
         }
         self.amend_blame();
 
-        if is_permanent {
-            return self.give_up("trying again would fail in the same way".into());
-        }
         let backoff = match self.job.budget.allow(attempt, &self.job.spec) {
             Ok(backoff) => backoff,
             Err(reason) => return self.give_up(reason),
@@ -129,19 +125,22 @@ impl Reconciler<'_> {
         }
     }
 
-    fn attempt(&self, fault_age: Duration) -> Attempt {
+    fn attempt(&self, verdict: &Verdict) -> Attempt {
         let ran = if self.job.phase == Phase::Running { self.in_phase() } else { Duration::ZERO };
         let view = self.view();
         let exits = || view.known().filter_map(|seen| Some(&seen.process.exit.as_ref()?.how));
         let is_code = |how: &Ending| matches!(how, Ending::Code(_));
-        let mut counters = self.working_ranks().flat_map(|seen| &seen.process.counters);
+        let serves = self.job.spec.serve.is_some();
         Attempt {
             exited_with_error: exits().next().is_some() && exits().all(is_code),
-            finished_a_collective: counters.any(|it| it.finished > 0),
+            hung: matches!(verdict.kind, Kind::RankStuck | Kind::JobStalled | Kind::Mismatch),
+            is_permanent: verdict.is_permanent,
+            has_served: serves && self.job.phase == Phase::Running,
             gave_token: self.tracker.gateway.gave_token == self.job.epoch,
             was_starting_warm: view.is_starting_warm(),
             step: self.working_ranks().filter_map(|seen| seen.process.step).max().unwrap_or(0),
-            lifetime: ran.saturating_sub(fault_age),
+            collectives: if serves { 0 } else { self.tracker.collectives },
+            lifetime: ran.saturating_sub(verdict.age),
         }
     }
 

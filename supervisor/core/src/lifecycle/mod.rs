@@ -42,6 +42,9 @@ pub(crate) struct JobTracker {
     cleared_at: Option<Duration>,
     /// When the gateway's count of tokens last changed.
     last_token: Option<Duration>,
+    /// The most collectives that a rank has finished on one communicator in this epoch. Counters
+    /// vanish with their communicator, which a script may close before it fails.
+    collectives: u64,
     held_since: Duration,
     could_grow_since: Option<Duration>,
     jitter: JitterDetector,
@@ -165,6 +168,7 @@ impl Reconciler<'_> {
 
     fn supervise(&mut self) {
         self.update_timers();
+        self.note_progress();
         if self.job.hold.is_some() {
             self.notice_clearing();
             return self.advance();

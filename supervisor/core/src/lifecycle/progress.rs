@@ -30,6 +30,16 @@ impl Reconciler<'_> {
         }
     }
 
+    /// Remembers how far the epoch has come.
+    pub(super) fn note_progress(&mut self) {
+        let view = self.view();
+        // A survivor's counters are from an earlier epoch until it offers.
+        let is_current =
+            |it: &SeenRank| it.assigned.launch == self.job.epoch.0 || view.has_offered(*it);
+        let counts = self.working_ranks().filter(is_current).map(|it| it.process.collectives());
+        self.tracker.collectives = counts.fold(self.tracker.collectives, u64::max);
+    }
+
     /// Notes the first progress of an epoch, and closes the incidents that the job is now over.
     pub(super) fn follow_progress(&mut self) {
         if self.job.phase != Phase::Running || !self.job.awaited.is_empty() {

@@ -82,6 +82,7 @@ impl Reconciler<'_> {
         self.job.epoch = Epoch(self.job.epoch.0 + 1);
         self.tracker.epoch_began = Some(self.now.steady);
         self.tracker.broken_since = None;
+        self.tracker.collectives = 0;
         self.tracker.could_grow_since = None;
         self.tracker.jitter = JitterDetector::default();
         self.tracker.stragglers = StragglerDetector::default();

@@ -14,12 +14,13 @@ use super::{
     Intent, JobSpec, NCCL_NET, RDMA_ONLY, Template, Timeouts, Topology, container, file_name,
     parking, patience, performance, role, serve,
 };
-use crate::{DEFAULT_RESTART_BUDGET, NodeName};
+use crate::{DEFAULT_RESTART_BUDGET, NodeName, UNLIMITED_RESTART_BUDGET};
 
 /// The largest job file that is accepted.
 pub const MAX_FILE_BYTES: usize = 256 << 10;
 const MAX_NODES: u32 = 1024;
 const MAX_RANKS_PER_NODE: u32 = 64;
+const MAX_RESTARTS: u32 = 1_000_000;
 
 pub(super) const KEYS: [&str; 21] = [
     "name",
@@ -150,7 +151,7 @@ fn spec(root: &Table, context: &FileContext) -> Result<JobSpec, SpecError> {
     let topologies = [("mesh", Topology::Mesh), ("ring", Topology::Ring)];
     let default_intent = if serve.is_some() { Intent::Inference } else { Intent::Training };
     let restart = root.table("restart")?.only(&RESTART_KEYS)?;
-    let restarts = |key| restart.read(key, |it| it.count(0..=1_000_000));
+    let restarts = |key| restart.read(key, |it| it.count(0..=MAX_RESTARTS));
     let nccl = root.table("nccl")?.only(&["plugin", "ras", "require_rdma"])?;
     let mut env = env(&root.table("env")?)?;
     if nccl.read("require_rdma", Value::switch)? == Some(true) {
@@ -181,7 +182,7 @@ fn spec(root: &Table, context: &FileContext) -> Result<JobSpec, SpecError> {
         intent: root.read("intent", |it| it.one_of(&intents))?.unwrap_or(default_intent),
         env,
         timeouts: timeouts(root.table("timeouts")?)?,
-        restart_budget: restarts("budget")?.unwrap_or(DEFAULT_RESTART_BUDGET),
+        restart_budget: restart.read("budget", budget)?.unwrap_or(DEFAULT_RESTART_BUDGET),
         patience: Some(patience::read(&restart, &root.table("timeouts")?)?),
         checkpoint_store: store,
         serve,
@@ -240,6 +241,14 @@ fn store(value: &Value) -> Result<String, SpecError> {
         return Err(value.expected("a folder, written without ~, or a URL", r#""checkpoints""#));
     }
     Ok(store)
+}
+
+fn budget(value: &Value) -> Result<u32, SpecError> {
+    if value.is_word("unlimited")? {
+        return Ok(UNLIMITED_RESTART_BUDGET);
+    }
+    let what = format!(r#"a whole number from 0 to {MAX_RESTARTS}, or "unlimited""#);
+    value.count(0..=MAX_RESTARTS).map_err(|_| value.expected(&what, "2"))
 }
 
 fn sizes(value: &Value) -> Result<Vec<u32>, SpecError> {

@@ -61,7 +61,7 @@ pub struct JobSpec {
     pub env: BTreeMap<String, Template>,
     /// How long each kind of wait may last.
     pub timeouts: Timeouts,
-    /// How many restarts in a row may make no progress.
+    /// How many restarts in a row may make no progress, or [`crate::UNLIMITED_RESTART_BUDGET`].
     pub restart_budget: u32,
     /// How long a fault that can clear may last. `None` in a job that release 0.1.0 stored, which
     /// restarts at the verdict.

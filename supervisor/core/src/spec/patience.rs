@@ -33,7 +33,7 @@ impl Patience {
 /// adds nothing to it.
 pub(super) fn read(restart: &Table, timeouts: &Table) -> Result<Patience, SpecError> {
     match restart.get("patience") {
-        Some(value) if !value.text()?.trim().eq_ignore_ascii_case("auto") => {
+        Some(value) if !value.is_word("auto")? => {
             let expected =
                 |_| value.expected(r#""auto", or a duration of up to a year"#, r#""20s""#);
             value.duration(Duration::ZERO).map(Patience::Fixed).map_err(expected)

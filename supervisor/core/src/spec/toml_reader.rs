@@ -192,6 +192,11 @@ impl<'a> Value<'a> {
         self.items().ok_or_else(|| self.expected("a list", example))?.iter().map(read).collect()
     }
 
+    /// Whether the value is this word, in any case.
+    pub fn is_word(&self, word: &str) -> Result<bool, SpecError> {
+        Ok(self.text_or_nothing()?.trim().eq_ignore_ascii_case(word))
+    }
+
     pub fn switch(&self) -> Result<bool, SpecError> {
         let switch = self.text_or_nothing()?.trim().parse();
         switch.map_err(|_| self.expected("true or false", "true"))

@@ -13,6 +13,7 @@ mod patience;
 mod persistent_roles;
 mod quarantine;
 mod ras;
+mod restart_budget;
 mod roles;
 mod signals;
 mod slow_ranks;

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use fastrand::Rng;
 use ringkeeper_client::{Client, Failure, HasState};
 use ringkeeper_core::spec::JobSpec;
-use ringkeeper_core::{Kind, RESTART_PROGRESS_MARGIN};
+use ringkeeper_core::{Kind, RESTART_PROGRESS_MARGIN, START_DURATION};
 use ringkeeper_host::Home;
 use ringkeeper_proto::operator::Status;
 
@@ -96,8 +96,8 @@ pub struct Drill<'a, S = crate::compat::Options> {
     full_size: usize,
     /// The restarts that the drill has caused since the budget of a job without progress refilled.
     restarts: u32,
-    /// How long the job had been running before the last of those restarts.
-    last_lifetime: Duration,
+    /// How long an attempt must run to outlive those that the drill has ended.
+    time_to_outlive: Duration,
 }
 
 impl<'a, S: Submitter> Drill<'a, S> {
@@ -121,7 +121,7 @@ impl<'a, S: Submitter> Drill<'a, S> {
             remote_nodes: BTreeSet::new(),
             full_size: 0,
             restarts: 0,
-            last_lifetime: Duration::ZERO,
+            time_to_outlive: Duration::ZERO,
         }
     }
 
@@ -240,9 +240,9 @@ impl<'a, S: Submitter> Drill<'a, S> {
         if is_visible {
             observer.until(patience, |view| view.step.is_none_or(|step| step > best)).await;
         } else if self.restarts > 0 && self.restarts + 2 > self.config.spec.restart_budget {
-            // A job that shows no progress refills its budget by outliving the attempt before.
+            // A job that shows no progress refills its budget by outliving the attempts before.
             let since = observer.read(|it| it.running_since).unwrap_or_default();
-            let lifetime = self.last_lifetime + RESTART_PROGRESS_MARGIN + CLOCK_MARGIN;
+            let lifetime = self.time_to_outlive + RESTART_PROGRESS_MARGIN + CLOCK_MARGIN;
             observer.sleep_until(since + lifetime).await;
             self.restarts = 0;
         }
@@ -283,8 +283,8 @@ impl<'a, S: Submitter> Drill<'a, S> {
         self.remote_nodes.extend(nodes.filter(|node| !is_local(self.home, node)));
         let trial = trial?;
         if trial.restarted {
-            self.last_lifetime =
-                trial.injected_at.saturating_sub(running_since.unwrap_or_default());
+            let lifetime = trial.injected_at.saturating_sub(running_since.unwrap_or_default());
+            self.time_to_outlive = self.time_to_outlive.min(START_DURATION).max(lifetime);
             self.restarts += trial.expected.len() as u32;
         }
         Ok(trial)
