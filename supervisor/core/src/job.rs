@@ -63,6 +63,9 @@ pub struct Job {
     /// The last epoch that made progress, or 0 if none has.
     #[serde(default)]
     pub(crate) progress_epoch: Epoch,
+    /// Whether the ranks have been busy for `timeouts.idle`, and have made no progress since.
+    #[serde(default)]
+    pub(crate) lacks_progress: bool,
     /// How long the last start took, from the launch of its ranks to their first progress.
     #[serde(default)]
     pub(crate) restart_time: Duration,
@@ -234,6 +237,7 @@ impl Job {
             open: Vec::new(),
             resuming: Vec::new(),
             progress_epoch: Epoch(0),
+            lacks_progress: false,
             restart_time: Duration::ZERO,
             checkpoint: None,
         }

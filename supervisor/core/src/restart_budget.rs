@@ -36,6 +36,8 @@ pub(crate) struct RestartBudget {
     has_got_going: bool,
     /// Whether the last attempt exited with an error before it was past its start.
     failed_early: bool,
+    /// Whether the last attempt hung after some of its ranks had finished.
+    hung_at_end: bool,
     best_step: u64,
     last_collectives: u64,
     most_collectives: u64,
@@ -50,8 +52,10 @@ pub(crate) struct RestartBudget {
 pub(crate) struct Attempt {
     /// Whether the ranks exited with an error code, as opposed to being killed.
     pub exited_with_error: bool,
-    /// Whether the ranks all lived, and did not go on.
+    /// Whether the ranks stopped going on, though none had failed.
     pub hung: bool,
+    /// Whether they hung after some had finished.
+    pub hung_at_end: bool,
     /// Whether a restart would only fail in the same way.
     pub is_permanent: bool,
     /// Whether the fault struck during a warm start, which a cold one may well survive.
@@ -76,7 +80,9 @@ impl RestartBudget {
     const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
     /// Charges one restart. Returns the wait before it, or why there is none.
-    pub fn allow(&mut self, attempt: Attempt, spec: &JobSpec) -> Result<Duration, String> {
+    pub fn allow(&mut self, mut attempt: Attempt, spec: &JobSpec) -> Result<Duration, String> {
+        // A job that has twice done all of its work and not exited has nothing left to get on with.
+        attempt.is_permanent |= attempt.hung_at_end && self.hung_at_end;
         if self.got_further(attempt, spec) {
             self.restarts = 0;
         }
@@ -166,6 +172,7 @@ impl RestartBudget {
         self.has_got_going |=
             has_served || gave_token || step > 0 || collectives > 0 || lifetime >= START_DURATION;
         self.failed_early = attempt.exited_with_error && lifetime < START_DURATION;
+        self.hung_at_end = attempt.hung_at_end;
         self.best_step = self.best_step.max(step);
         self.repeats = self.repeats_with(attempt);
         self.last_collectives = collectives;
@@ -181,6 +188,11 @@ impl RestartBudget {
             true => self.last_lifetime + RESTART_PROGRESS_MARGIN,
             false => Duration::ZERO,
         }
+    }
+
+    /// Whether an attempt that has ended took a step or finished a collective.
+    pub fn has_seen_progress(&self) -> bool {
+        self.best_step > 0 || self.most_collectives > 0
     }
 
     pub fn restarts(&self) -> u32 {

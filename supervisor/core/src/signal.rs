@@ -213,6 +213,21 @@ impl Process {
         self.exit.as_ref().is_some_and(|exit| exit.how == Ending::SUCCESS && !exit.ordered)
     }
 
+    /// How long the process is known to have printed, read, written and computed next to nothing.
+    /// Unlike `idle`, this does not take a wait for a disk that never answers for work.
+    pub(crate) fn inactive_for(&self) -> Duration {
+        self.start.inactive_for.min(self.gpu_idle.unwrap_or(Duration::MAX))
+    }
+
+    /// Whether the script has destroyed the process groups that it worked in, as the hook shows.
+    pub(crate) fn has_closed_its_groups(&self) -> bool {
+        let mut hooked =
+            self.counters.iter().filter(|it| it.source == CounterSource::Hook).peekable();
+        self.first_progress_age.is_some()
+            && hooked.peek().is_some()
+            && hooked.all(|it| it.kind != CounterKind::Collectives)
+    }
+
     /// The most collectives or messages that the process has finished on one communicator.
     pub(crate) fn collectives(&self) -> u64 {
         self.counters.iter().map(|it| it.finished).max().unwrap_or(0)

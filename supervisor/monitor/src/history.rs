@@ -104,11 +104,15 @@ impl History {
         self.incidents.insert(incident.id, incident);
     }
 
-    /// Returns an alert if the run has just ended.
+    /// Returns an alert if the run has just ended, or has just been found busy without progress.
     fn record_job(&mut self, job: &Job) -> Option<Alert> {
         let stats = self.run_stats.entry(job.run).or_default();
         let before = stats.state;
         stats.update(job, Instant::now());
+        let lacked_progress = std::mem::replace(&mut stats.lacks_progress, job.lacks_progress);
+        if job.lacks_progress && !lacked_progress && before.is_some() {
+            return Some(Alert::of_job(AlertEvent::NoProgress, job));
+        }
         let event = match stats.state? {
             JobState::Failed => AlertEvent::Failed,
             JobState::Succeeded => AlertEvent::Succeeded,
@@ -156,6 +160,17 @@ mod tests {
         incident.recovered_at = Some("now".into());
         assert_eq!(events(&mut history, &incident), [AlertEvent::Recovered]);
         assert_eq!(events(&mut history, &incident), []);
+    }
+
+    #[test]
+    fn a_job_that_is_busy_without_progress_raises_one_alert_each_time() {
+        let mut history = History::default();
+        let alerts = [false, true, true, false, true].map(|lacks_progress| {
+            let job = Job { state: "running".into(), lacks_progress, ..Job::default() };
+            history.record_job(&job).map(|alert| alert.event)
+        });
+        let alert = Some(AlertEvent::NoProgress);
+        assert_eq!(alerts, [None, alert, None, None, alert]);
     }
 
     #[test]

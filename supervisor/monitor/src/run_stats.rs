@@ -22,6 +22,8 @@ impl Default for Latencies {
 pub(crate) struct RunStats {
     /// The run's state in the last commit that had it.
     pub state: Option<JobState>,
+    /// Whether that commit said that the run is busy without progress.
+    pub lacks_progress: bool,
     /// The moment up to which the times below are counted.
     counted_until: Option<Instant>,
     /// The time since the run first ran.

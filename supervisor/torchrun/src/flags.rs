@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use clap::builder::FalseyValueParser;
+use ringkeeper_core::spec::IdleTimeout;
 
 use crate::output::Streams;
 
@@ -149,6 +150,9 @@ pub struct ExtraFlags {
     /// How long they may wait for one that is working, compiling or saving [default: 10m]
     #[arg(long, alias = "busy_timeout", value_name = "DURATION", value_parser = timeout)]
     pub busy_timeout: Option<Duration>,
+    /// How long all ranks may do nothing once they have made progress, or off [default: as busy]
+    #[arg(long, alias = "idle_timeout", value_name = "DURATION", value_parser = idle_timeout)]
+    pub idle_timeout: Option<IdleTimeout>,
     /// Keep no second process for each rank, so that a restart has to import torch
     #[arg(long, alias = "no_warm_restart", env = "RINGKEEPER_NO_WARM_RESTART")]
     #[arg(value_parser = FalseyValueParser::new())]
@@ -166,6 +170,13 @@ fn timeout(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_secs(1)..=Duration::from_secs(365 * 24 * 3600);
     let duration = humantime::parse_duration(text).ok().filter(|it| allowed.contains(it));
     duration.ok_or("write a duration from 1s to a year with its unit (ms, s, m or h), such as 30s")
+}
+
+fn idle_timeout(text: &str) -> Result<IdleTimeout, String> {
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(IdleTimeout::Off);
+    }
+    timeout(text).map(IdleTimeout::Fixed).map_err(|advice| format!("{advice}, or off"))
 }
 
 /// The value of `--nnodes`: how many machines the job needs, and how many it can use.

@@ -3,7 +3,7 @@
 use ringkeeper_client::Failure;
 use ringkeeper_client::job::JobBuilder;
 use ringkeeper_core::DEFAULT_RESTART_BUDGET;
-use ringkeeper_core::spec::loads_python_hook;
+use ringkeeper_core::spec::{IdleTimeout, loads_python_hook};
 use ringkeeper_host::Home;
 use ringkeeper_machine::Settings;
 use ringkeeper_machine::run_homes::merged;
@@ -95,6 +95,11 @@ fn build(plan: &Plan, name: &str, command_id: &str, nodes: &[String]) -> JobBuil
     for (key, timeout) in timeouts.into_iter().filter_map(|(key, it)| Some((key, it?))) {
         job = job.set_duration(key, timeout);
     }
+    job = match args.extra.idle_timeout.unwrap_or_default() {
+        IdleTimeout::Auto => job,
+        IdleTimeout::Fixed(timeout) => job.set_duration("timeouts.idle", timeout),
+        IdleTimeout::Off => job.set("timeouts.idle", "off"),
+    };
     // On one machine the old rank 0 is gone before the new ranks start, so its port can stay.
     if let Some(port) = args.master_port.filter(|port| *port != 0 && max == 1) {
         job = job

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ringkeeper_core::signal::{self, Breakage, Counters, Ending, Exit, Offer, Sdk, Stopped};
-use ringkeeper_core::{Epoch, Part, Rank, RankHealth};
+use ringkeeper_core::{Epoch, Part, Rank, RankHealth, StartSignals};
 use ringkeeper_node::launch_rules::{SlotState, UNKILLABLE_AFTER};
 
 use super::{Process, Stage};
@@ -66,6 +66,7 @@ impl Process {
             exit,
             stopped: sampler.stopped_for.map(|age| Stopped { pid: self.pid, age }),
             idle: sampler.counters_age,
+            start: StartSignals { inactive_for: sampler.counters_age, ..StartSignals::default() },
             step: self.counters().map(|counters| counters.finished),
             step_age: sampler.finished_age,
             listens: self.stage == Stage::Listening,

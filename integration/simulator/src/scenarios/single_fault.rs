@@ -124,14 +124,21 @@ fn check_persistence(
 }
 
 fn random(world: &mut World) -> Option<Fault> {
-    let shows_a_hang =
-        |it: &Process| it.is_rank() && it.program.has_counters() && it.has_busy_peers();
+    let shows_a_hang = |it: &Process| {
+        let trains = || world.store.state.jobs[&it.slot.run].spec.serve.is_none();
+        let has_progressed = it.finished > 1 && !it.is_persistent;
+        it.is_rank()
+            && it.program.has_counters()
+            && (it.has_busy_peers() || has_progressed && trains())
+    };
+    let hangs: Vec<_> =
+        world.living().filter(|(_, it)| shows_a_hang(it)).map(|(_, it)| it.pid).collect();
     let (one, other) = (world.any_machine(), world.any_machine());
     Some(match world.env.rng.below(11) {
         0 => Fault::End(world.any_pid(Process::is_rank)?, Ending::Signal(9)),
         1 | 9 => Fault::End(world.any_pid(Process::is_rank)?, Ending::Code(1)),
         2 => Fault::Freeze(world.any_pid(Process::is_rank)?),
-        3 => Fault::Hang(world.any_pid(shows_a_hang)?),
+        3 => Fault::Hang(world.any_pid(|it| hangs.contains(&it.pid))?),
         4 | 5 => Fault::PowerCut(one),
         6 if one != other => Fault::Cut(Plane::Ring, one, other),
         7 if one != other => Fault::CutOneWay(Plane::Ring, one, other),
@@ -163,6 +170,10 @@ fn expect(world: &World, job: &Job, fault: &Fault) -> Option<Expected> {
     let (kind, timeout, guilty, suspect) = match *fault {
         Fault::End(pid, _) => (Kind::RankExited, Duration::ZERO, rank(pid)?, vec![]),
         Fault::Freeze(pid) => (Kind::RankFrozen, timeouts.silent, rank(pid)?, vec![]),
+        // A lone rank keeps no peer waiting, so only `timeouts.idle` sees its hang.
+        Fault::Hang(pid) if layout.len() == job.spec.roles.len().max(1) => {
+            rank(pid).map(|_| (Kind::JobStalled, timeouts.busy, vec![], vec![]))?
+        }
         Fault::Hang(pid) => (Kind::RankStuck, timeouts.collective, rank(pid)?, vec![]),
         Fault::PowerCut(machine) => {
             place(machine).map(|_| (Kind::NodeLost, timeouts.silent, ranks_on(machine), vec![]))?

@@ -46,7 +46,16 @@ pub(super) fn run(world: &mut World) -> Result<(), Violation> {
         world.run_for(pause)?;
         injectors[world.env.rng.below(injectors.len())](world);
     }
-    Ok(())
+    if world.env.rng.percent(10) { lose_a_machine_repeatedly(world) } else { Ok(()) }
+}
+
+/// Cuts one machine's power often enough to put it in quarantine.
+fn lose_a_machine_repeatedly(world: &mut World) -> Result<(), Violation> {
+    let machine = world.any_machine();
+    (0..3).try_for_each(|_| {
+        world.inject(Fault::PowerCut(machine), ms(2000));
+        world.run_for(ms(6000))
+    })
 }
 
 fn inject(world: &mut World, fault: Fault) -> Option<()> {

@@ -11,6 +11,7 @@ fn three_thousand_runs_break_no_promise_and_reach_every_kind_of_recovery() {
         "rank-exited",
         "rank-frozen",
         "rank-stuck",
+        "job-stalled",
         "node-lost",
         "link-down",
         "unreachable",

@@ -109,6 +109,7 @@ fn job(job: JobStatus) -> pb::Job {
         held_for_ms: job.held_for.map(millis),
         patience_ms: millis(job.patience),
         warnings: job.warnings,
+        lacks_progress: job.lacks_progress,
         signals: job.signals.iter().map(ToString::to_string).collect(),
         ending: job.is_ending,
         epoch: job.epoch.0,

@@ -30,6 +30,7 @@ impl Reconciler<'_> {
         }
 
         let (attempt, kind) = (self.attempt(&verdict), verdict.kind);
+        let may_re_form = self.job.uses_sdk && !verdict.needs_new_ranks;
         let culprits = self.culprits(&verdict);
         self.note_suspects(&verdict);
         self.tracker.blame_window = (kind == Kind::RankExited).then(|| self.open_blame_window());
@@ -47,7 +48,7 @@ impl Reconciler<'_> {
         };
         let is_repeated = self.job.budget.restarts() > 1;
         // With nobody to blame, re-forming gets one try before every rank is restarted.
-        let in_place = self.job.uses_sdk && !(culprits.is_empty() && is_repeated);
+        let in_place = may_re_form && !(culprits.is_empty() && is_repeated);
         // A hang that a restart did not cure may lie in a persistent rank that gives no sign of it.
         let is_hung_again = is_repeated && matches!(kind, Kind::JobStalled | Kind::StartFailed);
         // A head that falls silent closes no connection, and a worker may serve only one at a time.
@@ -134,6 +135,7 @@ impl Reconciler<'_> {
         Attempt {
             exited_with_error: exits().next().is_some() && exits().all(is_code),
             hung: matches!(verdict.kind, Kind::RankStuck | Kind::JobStalled | Kind::Mismatch),
+            hung_at_end: verdict.kind == Kind::JobStalled && view.has_a_finished_rank(),
             is_permanent: verdict.is_permanent,
             has_served: serves && self.job.phase == Phase::Running,
             gave_token: self.tracker.gateway.gave_token == self.job.epoch,

@@ -1,10 +1,11 @@
-//! Records the faults that restart nothing: jitter, tolerated stragglers and unreachable nodes.
+//! Records the faults that restart nothing: jitter, tolerated stragglers, unreachable nodes, and
+//! ranks that are busy without progress.
 
 use std::time::Duration;
 
 use super::Reconciler;
 use crate::IncidentOutcome::{Cleared, Tolerated};
-use crate::verdict::{Verdict, unreachable};
+use crate::verdict::{Verdict, is_busy_without_progress, unreachable};
 
 impl Reconciler<'_> {
     pub(super) fn record_jitter(&mut self) {
@@ -14,6 +15,16 @@ impl Reconciler<'_> {
             let incident = incident.without_action(Cleared, "it cleared in time");
             self.incidents.close(incident, self.now.wall, Some(Duration::ZERO));
         }
+    }
+
+    /// Stores that the ranks are busy without progress, so that the commit raises one alert. Only
+    /// progress or a new epoch ends that.
+    pub(super) fn record_lack_of_progress(&mut self) {
+        let is_recent = |age| Some(age) < self.job.spec.timeouts.idle_limit();
+        self.job.lacks_progress = match self.job.lacks_progress {
+            true => !self.last_progress_age().is_some_and(is_recent),
+            false => is_busy_without_progress(&self.view()),
+        };
     }
 
     /// Returns a straggler that is to be evicted, and records any other.

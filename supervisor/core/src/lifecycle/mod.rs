@@ -45,6 +45,8 @@ pub(crate) struct JobTracker {
     /// The most collectives that a rank has finished on one communicator in this epoch. Counters
     /// vanish with their communicator, which a script may close before it fails.
     collectives: u64,
+    /// When a rank last reported a step or finished a collective.
+    progressed_at: Duration,
     held_since: Duration,
     could_grow_since: Option<Duration>,
     jitter: JitterDetector,
@@ -82,6 +84,7 @@ impl JobTracker {
             nodes,
             now,
             watched: now - self.timers_began,
+            since_progress: now - self.progressed_at.max(self.timers_began),
             broken_for,
             stall,
             looks_ahead: false,
@@ -189,6 +192,7 @@ impl Reconciler<'_> {
         // failover.
         self.job.checkpoint = self.job.checkpoint.or_else(|| self.view().newest_checkpoint());
         self.record_jitter();
+        self.record_lack_of_progress();
         self.record_unreachable();
         self.advance();
         if !self.job.is_over() {

@@ -30,7 +30,7 @@ impl Reconciler<'_> {
         }
     }
 
-    /// Remembers how far the epoch has come.
+    /// Remembers how far the epoch has come, and when it last moved.
     pub(super) fn note_progress(&mut self) {
         let view = self.view();
         // A survivor's counters are from an earlier epoch until it offers.
@@ -38,6 +38,10 @@ impl Reconciler<'_> {
             |it: &SeenRank| it.assigned.launch == self.job.epoch.0 || view.has_offered(*it);
         let counts = self.working_ranks().filter(is_current).map(|it| it.process.collectives());
         self.tracker.collectives = counts.fold(self.tracker.collectives, u64::max);
+        if let Some(age) = self.last_progress_age() {
+            let at = self.now.steady.saturating_sub(age);
+            self.tracker.progressed_at = self.tracker.progressed_at.max(at);
+        }
     }
 
     /// Notes the first progress of an epoch, and closes the incidents that the job is now over.

@@ -80,6 +80,7 @@ impl Reconciler<'_> {
     fn begin(&mut self, planned: Result<Plan, String>, backoff: Duration) {
         self.job.checkpoint = self.view().newest_checkpoint();
         self.job.epoch = Epoch(self.job.epoch.0 + 1);
+        self.job.lacks_progress = false;
         self.tracker.epoch_began = Some(self.now.steady);
         self.tracker.broken_since = None;
         self.tracker.collectives = 0;

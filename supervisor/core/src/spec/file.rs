@@ -11,7 +11,7 @@ use super::error::{SpecError, suggest};
 use super::template::uses_variable;
 use super::toml_reader::{Source, Table, Value};
 use super::{
-    Intent, JobSpec, NCCL_NET, RDMA_ONLY, Template, Timeouts, Topology, container, file_name,
+    Intent, JobSpec, NCCL_NET, RDMA_ONLY, Template, Timeouts, Topology, container, file_name, idle,
     parking, patience, performance, role, serve,
 };
 use crate::{DEFAULT_RESTART_BUDGET, NodeName, UNLIMITED_RESTART_BUDGET};
@@ -293,7 +293,8 @@ pub(super) fn env(table: &Table) -> Result<BTreeMap<String, Template>, SpecError
 }
 
 fn timeouts(table: Table) -> Result<Timeouts, SpecError> {
-    let table = table.only(&["silent", "collective", "busy", "startup", "stop", "straggler"])?;
+    let table =
+        table.only(&["silent", "collective", "busy", "idle", "startup", "stop", "straggler"])?;
     let read = |key, shortest, default| {
         let given = table.read(key, |value| value.duration(Duration::from_secs(shortest)))?;
         Ok::<_, SpecError>(given.unwrap_or(Duration::from_secs(default)))
@@ -305,5 +306,6 @@ fn timeouts(table: Table) -> Result<Timeouts, SpecError> {
         startup: read("startup", 1, 30 * 60)?,
         stop: read("stop", 0, 10)?,
         straggler: read("straggler", 1, Timeouts::default_straggler().as_secs())?,
+        idle: table.read("idle", idle::read)?.unwrap_or_default(),
     })
 }

@@ -3,6 +3,7 @@
 mod container;
 mod error;
 mod file;
+mod idle;
 mod parking;
 mod patience;
 mod performance;
@@ -17,6 +18,7 @@ use std::time::Duration;
 pub use container::{Container, ContainerOptions, Mount};
 pub use error::SpecError;
 pub use file::{FileContext, JobFile, MAX_FILE_BYTES, decode};
+pub use idle::IdleTimeout;
 pub use parking::{Parking, loads_python_hook};
 pub use patience::Patience;
 pub use performance::*;
@@ -164,6 +166,9 @@ pub struct Timeouts {
     /// How long one rank must keep the others waiting, again and again, to be a straggler.
     #[serde(default = "Timeouts::default_straggler")]
     pub straggler: Duration,
+    /// How long a training job that has made progress may do nothing.
+    #[serde(default)]
+    pub idle: IdleTimeout,
 }
 
 impl Timeouts {

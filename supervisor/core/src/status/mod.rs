@@ -53,6 +53,8 @@ pub struct JobStatus {
     pub checkpoint: Option<Checkpoint>,
     /// Problems that are not faults. A warning's text stays the same for as long as it holds.
     pub warnings: Vec<String>,
+    /// Whether the ranks have been busy for `timeouts.idle`, and have made no progress since.
+    pub lacks_progress: bool,
     /// The signals that the live ranks give.
     pub signals: Vec<SignalSource>,
 }
@@ -200,8 +202,13 @@ impl JobView<'_> {
             last_start: job.starts.last.clone(),
             checkpoint: self.newest_checkpoint(),
             warnings: self.warnings(&late),
+            lacks_progress: self.lacks_progress(),
             signals: self.signals(),
         }
+    }
+
+    fn lacks_progress(&self) -> bool {
+        self.job.lacks_progress && !self.job.is_over()
     }
 
     fn warnings(&self, late: &[(SeenRank, Duration)]) -> Vec<String> {
@@ -215,7 +222,15 @@ impl JobView<'_> {
         let findings = self.known().flat_map(|seen| {
             seen.process.warnings.iter().map(move |it| format!("node {}: {it}", seen.assigned.node))
         });
-        late.chain(holdups)
+        let busy =
+            self.job.spec.timeouts.idle_limit().filter(|_| self.lacks_progress()).map(|it| {
+                format!(
+                    "the ranks have been busy for over {} without progress (`timeouts.idle`)",
+                    Short(it)
+                )
+            });
+        late.chain(busy)
+            .chain(holdups)
             .chain(findings.collect::<BTreeSet<_>>())
             .chain(self.uncounted_warning())
             .chain(transport::warning(&self.job.plan.roster))

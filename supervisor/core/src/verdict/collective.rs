@@ -82,7 +82,7 @@ pub(super) fn stuck(view: &JobView) -> Option<Verdict> {
     })
 }
 
-fn blame_laggards(view: &JobView, is_due: impl Fn(&Laggard) -> bool) -> Option<Verdict> {
+pub(super) fn blame_laggards(view: &JobView, is_due: impl Fn(&Laggard) -> bool) -> Option<Verdict> {
     let mut verdict = Verdict::new(Kind::RankStuck, Duration::ZERO);
     for Laggard { seen, waited, detail, .. } in laggards(view).into_iter().filter(is_due) {
         verdict.age = verdict.age.max(waited);
@@ -212,8 +212,7 @@ fn timeout_for(view: &JobView, process: &Process) -> Duration {
 
 fn timeout_if(view: &JobView, is_at_work: bool) -> Duration {
     let timeouts = &view.job.spec.timeouts;
-    let timeout =
-        if is_at_work { timeouts.busy.max(timeouts.collective) } else { timeouts.collective };
+    let timeout = if is_at_work { timeouts.for_work() } else { timeouts.collective };
     if view.looks_ahead { timeout - super::ras::lead(timeout) } else { timeout }
 }
 

@@ -8,6 +8,7 @@ mod evidence;
 mod exit;
 mod failure;
 mod frozen;
+mod idle;
 mod link;
 mod mismatch;
 mod node;
@@ -22,6 +23,7 @@ use std::time::Duration;
 pub(crate) use collective::laggards;
 pub(crate) use exit::blame_failures;
 pub(crate) use failure::Failure;
+pub(crate) use idle::is_busy_without_progress;
 pub(crate) use node::unreachable;
 pub(crate) use ras::RasPlanner;
 pub use ras::RasQuery;
@@ -43,14 +45,17 @@ pub(crate) struct Verdict {
     pub age: Duration,
     /// Whether a restart would only fail in the same way.
     pub is_permanent: bool,
+    /// Whether the ranks hang outside any collective, where aborting the ring would not reach them.
+    pub needs_new_ranks: bool,
     /// The nodes that the fault shows to be unfit for any job.
     pub unfit: Vec<NodeName>,
 }
 
 impl Verdict {
     pub fn new(kind: Kind, age: Duration) -> Self {
-        let (culprits, evidence, ras_suspects, unfit) = Default::default();
-        Self { kind, culprits, evidence, ras_suspects, age, is_permanent: false, unfit }
+        let (culprits, evidence, ras_suspects, is_permanent, needs_new_ranks, unfit) =
+            Default::default();
+        Self { kind, culprits, evidence, ras_suspects, age, is_permanent, needs_new_ranks, unfit }
     }
 
     /// Names a culprit, and what it did.
@@ -80,6 +85,8 @@ pub(crate) struct JobView<'a> {
     pub now: Duration,
     /// How long this phase has been watched. No wait counts for longer.
     pub watched: Duration,
+    /// The time since the last step or finished collective, or `watched` if that is shorter.
+    pub since_progress: Duration,
     /// The time since a rank first said that the ring broke.
     pub broken_for: Option<Duration>,
     /// What the gateway says of this epoch's engine.
@@ -121,6 +128,7 @@ impl<'a> JobView<'a> {
             collective::stuck,
             collective::will_not_abort,
             collective::stalled,
+            idle::stalled,
             start::timed_out,
             start::hung,
         ];
@@ -162,6 +170,12 @@ impl<'a> JobView<'a> {
     pub fn all_of(&self, role: usize, holds: impl Fn(SeenRank<'a>) -> bool) -> bool {
         let size = self.job.plan.assignments.iter().filter(|it| it.role == role).count();
         self.known().filter(|seen| seen.assigned.role == role && holds(*seen)).count() == size
+    }
+
+    /// Whether a rank of the main role has exited with code 0.
+    pub fn has_a_finished_rank(&self) -> bool {
+        let main_role = self.job.spec.main_role();
+        self.known().any(|seen| seen.assigned.role == main_role && seen.process.has_succeeded())
     }
 
     /// Whether a rank has come far enough for those of the next role to start.

@@ -53,10 +53,8 @@ pub(super) fn hung(view: &JobView) -> Option<Verdict> {
     let failures = job.open.iter().filter(|it| it.kind == Kind::StartFailed).count();
     let scale = 1 << failures.min(MAX_DOUBLINGS);
 
-    let inactivity = |seen: SeenRank| {
-        let process = seen.process;
-        let by_all_signs = process.start.inactive_for.min(process.idle);
-        process.pid.map(|_| by_all_signs.min(process.gpu_idle.unwrap_or(Duration::MAX)))
+    let inactivity = |SeenRank { process, .. }: SeenRank| {
+        process.pid.map(|_| process.inactive_for().min(process.idle))
     };
     let inactive: Vec<_> = view.fresh().filter_map(inactivity).collect();
     // An engine that is ready does nothing too, until a gateway asks it for a token.

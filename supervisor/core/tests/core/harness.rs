@@ -117,6 +117,14 @@ impl Harness {
         process.first_progress_age.get_or_insert_default();
     }
 
+    /// Passes time in which the nodes see these ranks do nothing, and the others work.
+    pub fn rest(&mut self, ranks: &[u32], seconds: f64) {
+        for _ in 0..(seconds * 10.0).round() as u32 {
+            ranks.iter().for_each(|rank| self.rank(*rank).start.inactive_for += TICK);
+            self.advance(0.1);
+        }
+    }
+
     /// Ends the controller. Time goes on for the nodes until [`Self::start_controller`].
     pub fn kill_controller(&mut self) {
         self.has_controller = false;

@@ -5,6 +5,7 @@ mod child_processes;
 mod evidence;
 mod harness;
 mod history;
+mod idle_jobs;
 mod job_file;
 mod nccl_waits;
 mod nodes;

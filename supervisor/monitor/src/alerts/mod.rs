@@ -39,6 +39,8 @@ pub enum AlertEvent {
     /// `supervisor alerts --test` is trying the target.
     #[serde(skip_deserializing)]
     Test,
+    /// A job's ranks have been busy for `timeouts.idle` without making progress.
+    NoProgress,
 }
 
 /// An alert that has been raised and has not left yet.
@@ -107,6 +109,9 @@ impl Alert {
             }
             (AlertEvent::StoreDown, _) => {
                 format!("the controller on {name} can start nothing{reason}")
+            }
+            (AlertEvent::NoProgress, _) => {
+                format!("{name} has been busy for its `timeouts.idle` without making progress")
             }
             (AlertEvent::Test, _) => format!("a test of Ringkeeper's alerts from {name}"),
             (outcome, None) => format!("{name} {outcome}{reason}"),

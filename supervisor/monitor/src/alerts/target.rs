@@ -17,8 +17,13 @@ use tokio::time::timeout;
 use super::{Alert, AlertEvent, AlertPayload};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const DEFAULT_EVENTS: [AlertEvent; 4] =
-    [AlertEvent::Fault, AlertEvent::Recovered, AlertEvent::Failed, AlertEvent::StoreDown];
+const DEFAULT_EVENTS: [AlertEvent; 5] = [
+    AlertEvent::Fault,
+    AlertEvent::Recovered,
+    AlertEvent::Failed,
+    AlertEvent::StoreDown,
+    AlertEvent::NoProgress,
+];
 
 /// A webhook, Slack channel or command that is sent alerts.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
