@@ -76,7 +76,9 @@ impl OfflineWatchdog {
         if let Some((name, _)) = peers().find(|(_, health)| !health.has_ranks) {
             return Some(because(format!("the ranks on node {name} were gone")));
         }
-        let broken = ranks.iter().find(|it| it.has_failed || it.waited >= self.patience)?;
+        // A collective in the background may stay open while others finish.
+        let held_for = |it: &RankHealth| it.waited.min(it.finished_age.unwrap_or(Duration::MAX));
+        let broken = ranks.iter().find(|it| it.has_failed || held_for(it) >= self.patience)?;
         Some(because(format!("the ring broke at rank {}", broken.rank)))
     }
 }

@@ -219,6 +219,14 @@ impl Process {
         self.start.inactive_for.min(self.gpu_idle.unwrap_or(Duration::MAX))
     }
 
+    /// The time since the rank reported a step, or its process `pid` finished a collective.
+    pub(crate) fn progress_age(&self, pid: u32) -> Option<Duration> {
+        let own = self.counters.iter().filter(|it| it.pid == pid && it.finished > 0);
+        // An older node times neither the first progress nor the steps.
+        let step = self.step.and(self.first_progress_age).map(|_| self.step_age);
+        own.map(|it| it.finished_age).chain(step).min()
+    }
+
     /// Whether the script has destroyed the process groups that it worked in, as the hook shows.
     pub(crate) fn has_closed_its_groups(&self) -> bool {
         let mut hooked =

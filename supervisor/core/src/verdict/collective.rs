@@ -41,7 +41,7 @@ fn laggard<'a>(
 ) -> Option<Laggard<'a>> {
     let Member { seen, at, .. } = *behind;
     let ahead = || peers.iter().filter(|peer| peer.awaits(at));
-    let longest = ahead().max_by_key(|peer| peer.at.age)?;
+    let longest = ahead().max_by_key(|peer| peer.held_for())?;
     let is_gpu_behind = ahead().any(|peer| peer.at.entered <= at.enqueued);
 
     // A process that itself waits, on any communicator, is no first cause. But if its GPU has not
@@ -61,7 +61,7 @@ fn laggard<'a>(
         is_working(view, seen.process)
     };
     let waited = match at.kind {
-        CounterKind::Collectives => longest.at.age.min(at.age),
+        CounterKind::Collectives => longest.held_for().min(at.age),
         // A receive may be posted long before it is needed, while both ends go on with other work.
         _ => still_for(longest.seen.process).min(still_for(seen.process)),
     };
@@ -146,7 +146,7 @@ fn deadlocked(view: &JobView) -> Option<Verdict> {
     let members = || communicators.iter().flatten();
     let waiting = || members().filter(|it| it.wait == Wait::Certain);
     let longest_wait = waiting().filter_map(|it| max_wait(view, it.at)).max()?;
-    let still = members().map(|it| it.at.age).min()?.min(longest_wait);
+    let still = members().map(Member::held_for).min()?.min(longest_wait);
     let waiters: BTreeSet<_> = waiting().map(|it| it.seen.rank).collect();
     let in_collectives = waiting().filter(|it| it.at.kind == CounterKind::Collectives);
     let in_collectives: BTreeSet<_> = in_collectives.map(|it| it.seen.rank).collect();

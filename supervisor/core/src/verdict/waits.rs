@@ -6,6 +6,7 @@
 //! has not entered, or a receive that has not been sent.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::{JobView, SeenRank};
 use crate::Rank;
@@ -32,6 +33,12 @@ impl Member<'_> {
     /// One rank may have several processes that count, as an engine has one for each GPU.
     pub fn process(&self) -> (Rank, u32) {
         (self.seen.rank, self.at.pid)
+    }
+
+    /// How long this member's process has been held up here. A collective in the background, such
+    /// as that of an asynchronous save, holds up nothing while the process makes other progress.
+    pub fn held_for(&self) -> Duration {
+        self.at.age.min(self.seen.process.progress_age(self.at.pid).unwrap_or(Duration::MAX))
     }
 
     /// Whether this member is in a call that `peer` has not entered, and cannot go on.

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use ringkeeper_core::signal::CounterKind::{self, OtherWaits, Receives, Sends};
 use ringkeeper_core::signal::{CounterSource, Counters, Gateway, Process, Stall};
-use ringkeeper_core::{Epoch, Kind};
+use ringkeeper_core::{Epoch, Kind, OfflineWatchdog, PeerHealth, RankHealth};
 
-use crate::harness::Harness;
+use crate::harness::{Harness, RUN};
 
 const TIMEOUTS: &str = "timeouts = { collective = '4s', busy = '12s' }";
 const COLLECTIVE: u64 = 4;
@@ -165,6 +165,43 @@ fn a_receive_that_is_posted_early_blames_nobody_while_the_job_moves() {
         &[sums(0, 1, 1), messages(Receives, 1, 5, 4)],
     ]);
     assert_eq!(hang.verdict_while(|process| process.counters[0].age = Duration::ZERO), None);
+}
+
+#[test]
+fn a_collective_in_the_background_is_no_fault_while_the_job_makes_progress() {
+    let saving =
+        |late| Hang::new([&[sums(0, 9, 9), sums(1, 6, 5)], &[sums(0, 9, 9), sums(1, late, 5)]]);
+    let finishing = |it: &mut Process| it.counters[0] = sums(0, 9, 9);
+    let stepping = |it: &mut Process| {
+        (it.step, it.step_age, it.first_progress_age) =
+            (Some(1), Duration::ZERO, Some(Duration::ZERO));
+    };
+    for (late, verdict) in [(5, stuck(1, COLLECTIVE)), (6, stalled(COLLECTIVE))] {
+        assert_eq!(saving(late).verdict_while(finishing), None);
+        assert_eq!(saving(late).verdict_while(stepping), None);
+        assert_eq!(saving(late).verdict(), verdict);
+    }
+}
+
+#[test]
+fn the_progress_of_another_worker_or_an_untimed_step_hides_no_wait() {
+    let other = Counters { pid: 2, ..sums(0, 9, 9) };
+    let hang = || Hang::new([&[other.clone(), sums(1, 6, 5)], &[other.clone(), sums(1, 5, 5)]]);
+    let finishing = |it: &mut Process| it.counters[0].finished_age = Duration::ZERO;
+    assert_eq!(hang().verdict_while(finishing), stuck(1, COLLECTIVE));
+    let on_an_older_node = |it: &mut Process| (it.step, it.step_age) = (Some(1), Duration::ZERO);
+    assert_eq!(hang().verdict_while(on_an_older_node), stuck(1, COLLECTIVE));
+}
+
+#[test]
+fn a_node_with_no_controller_leaves_a_collective_in_the_background_alone() {
+    let secs = Duration::from_secs;
+    let watchdog = OfflineWatchdog { run: RUN, silent: secs(3), patience: secs(60), peers: vec![] };
+    let is_ended = |finished_age| {
+        let rank = RankHealth { waited: secs(90), finished_age, ..RankHealth::default() };
+        watchdog.judge(secs(90), &[rank], |_| PeerHealth::default()).is_some()
+    };
+    assert_eq!([Some(secs(5)), Some(secs(90))].map(is_ended), [false, true]);
 }
 
 #[test]

@@ -14,6 +14,8 @@ use super::progress_ages::ProgressAges;
 /// A tree counts as working if it uses this many ticks in a window, which is about a tenth.
 const WORK_TICKS: u64 = 3;
 const WORK_WINDOW: Duration = Duration::from_millis(280);
+/// A collective is in the background if another finishes this long after it was entered.
+const BACKGROUND_AFTER: Duration = Duration::from_secs(1);
 const MAX_PIDS: usize = 256;
 /// The programs that do the work when an engine compiles a kernel in the middle of a request.
 const COMPILERS: [&str; 7] =
@@ -115,7 +117,7 @@ impl Sampler {
         };
         self.counter_ages = new.counters.iter().map(ages).collect();
         self.snapshot = new;
-        if waits_for_peers(&self.snapshot) {
+        if waits_for_peers(&self.snapshot, &self.counter_ages) {
             self.waited += elapsed;
         }
     }
@@ -174,11 +176,15 @@ impl Sampler {
 
 /// Whether the rank is inside a collective. The hook counts one as entered once the host has
 /// enqueued it, so its waits are left out while the plugin shows that the GPU is not there yet.
-/// So are the plugin's messages, since a receive may be posted long before it is needed.
-fn waits_for_peers(snapshot: &Snapshot) -> bool {
+/// So are the plugin's messages, since a receive may be posted long before it is needed, and
+/// a collective in the background, during which others finish.
+fn waits_for_peers(snapshot: &Snapshot, ages: &[CounterAges]) -> bool {
+    let last_finish = ages.iter().map(|age| age.finished).min().unwrap_or_default();
     let is_gpu_behind = snapshot.counters.iter().any(|it| it.enqueued > it.entered);
-    let mut waits = snapshot.counters.iter().filter(|it| it.entered > it.finished);
-    waits.any(|it| match it.source {
+    let counters = snapshot.counters.iter().zip(ages);
+    let mut waits = counters
+        .filter(|(it, age)| it.entered > it.finished && age.any < last_finish + BACKGROUND_AFTER);
+    waits.any(|(it, _)| match it.source {
         CounterSource::Hook => !is_gpu_behind,
         _ => it.kind == CounterKind::Collectives,
     })
@@ -267,6 +273,26 @@ mod tests {
         let mut receives = writer.claim_labelled(label).unwrap();
         receives.enter_message();
         assert_eq!(sample(), (200, 100));
+    }
+
+    #[tokio::test]
+    async fn a_collective_in_the_background_is_not_a_wait_while_others_finish() {
+        let page = tempfile::NamedTempFile::new().unwrap();
+        ringkeeper_page::create_at(page.path()).unwrap();
+        let writer = Writer::open(page.path()).unwrap();
+        let [mut saving, mut training] = [1, 2].map(|communicator| {
+            let (source, kind) = (CounterSource::Plugin, CounterKind::Collectives);
+            writer.claim_labelled(SlotLabel { pid: 1, communicator, source, kind }).unwrap()
+        });
+        let no_process = ProcessTracker::new(u32::MAX, ExitWatcher::new());
+        let mut sampler = Sampler::new(no_process, Some(page.path()));
+        saving.enter(Signature::BARRIER);
+        for _ in 0..100 {
+            training.enter(Signature::BARRIER);
+            training.finish(Signature::BARRIER);
+            sampler.sample(TICK, None);
+        }
+        assert_eq!(sampler.report().waited_ms, millis(BACKGROUND_AFTER));
     }
 
     #[tokio::test]
