@@ -1,6 +1,6 @@
 //! The evidence that the rules have collected from the logs so far. Its size is bounded.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::line::{Line, leading};
 use super::nccl_tests::TestLaunches;
@@ -11,6 +11,8 @@ use super::{Cause, Quote};
 /// How many processes are remembered to have shown each clue.
 const MAX_HITS_PER_CLUE: usize = 1024;
 const MAX_QUOTE_BYTES: usize = 320;
+/// A job that reports this many steps after an error has got over it, whatever happens later.
+const STEPS_TO_RECOVER: usize = 16;
 
 /// What a line of a log is evidence of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +35,8 @@ pub enum Weight {
     Sure,
     /// The line shows a fault, unless the job went on afterwards.
     Survivable,
+    /// Like `Survivable`, but a root cause could also have brought the fault about.
+    Secondary,
     /// Like `Survivable`, but any other fault could also have caused the line.
     Ambiguous,
     /// The line is only worth quoting once other lines have shown the cause.
@@ -73,6 +77,9 @@ pub enum Fact {
     Computes,
     WantsRdma,
     FindsNoRdma,
+    CannotOpenRdma,
+    /// `NCCL_NET` names a network that is not built into NCCL.
+    WantsPlugin,
     SpansNodes,
     HasOneNode,
     BindsLocally,
@@ -88,6 +95,24 @@ pub enum Fact {
     FatalXid,
     OtherXid,
     NamedAsLate,
+    /// Another rank has told this one that a collective timed out.
+    ToldOfTimeout,
+    /// An engine waits for Ray to grant it GPUs.
+    AwaitsGpus,
+    HasWorkers,
+    /// An engine's workers have not answered for minutes.
+    AwaitsWorkers,
+    /// A report of a loss or a gradient that is not finite, and not the first in a row.
+    NonFiniteReport,
+    Traceback,
+    /// An exception as Python itself prints one, with no log level. The hit's value is its message.
+    BareException,
+    /// Python has printed an exception that it ignores, as it does while a program exits.
+    IgnoredException,
+    /// A hang-up, a time limit or a preemption ended the job.
+    WasCutShort,
+    /// The job was ended in the way that a user ends one.
+    WasCancelled,
 }
 
 /// A line's place in the logs.
@@ -116,11 +141,38 @@ pub struct Part {
     likely_rank: Option<u32>,
     /// The host on which a shell prompt in the log says that commands ran.
     pub prompt_host: Option<HostId>,
+    /// The number of the file's last line, if the part ends with it.
+    pub end: Option<u64>,
     /// The number of the last line that shows the job making progress.
     pub progress: u64,
     /// Whether the program was told to stop while all was well. Engines then log errors that mean
     /// nothing.
     pub is_stopping: bool,
+    /// For how many minutes since the last progress an engine's workers have not answered.
+    pub silent_minutes: u32,
+    /// How many reports since the last sound one have a loss or a gradient that is not finite.
+    pub non_finite_reports: u32,
+    /// Whether those reports are too many for an overflow that was skipped.
+    pub has_diverged: bool,
+    /// The number of the last line in which an engine was ready, before any failure.
+    pub ready: u64,
+    /// The numbers of the last few lines that report a sound loss or an engine's throughput.
+    steps: VecDeque<u64>,
+}
+
+impl Part {
+    /// Notes a line that reports a sound loss or an engine's throughput.
+    pub fn step(&mut self, line: u64) {
+        if self.steps.back() != Some(&line) {
+            self.steps.push_back(line);
+            self.steps.drain(..self.steps.len().saturating_sub(STEPS_TO_RECOVER));
+        }
+    }
+
+    /// Whether an engine became ready after a line, or the job went on for many steps.
+    pub fn has_recovered_from(&self, line: u64) -> bool {
+        self.ready > line || (self.steps.len() == STEPS_TO_RECOVER && self.steps[0] > line)
+    }
 }
 
 /// Everything that has been learned from the logs of one job.
@@ -184,6 +236,13 @@ impl Evidence {
         self.record_value(clue, line, "");
     }
 
+    /// Records that the line's writer has failed, unless it had been told to stop.
+    pub fn record_failure(&mut self, line: &Line) {
+        if !self.part().is_stopping {
+            self.record(Clue::Failure, line);
+        }
+    }
+
     pub fn record_value(&mut self, clue: Clue, line: &Line, value: &str) {
         let who = self.writer(line);
         if let Some(rank) = who.rank {
@@ -199,7 +258,8 @@ impl Evidence {
             (self.position(line), &value[..value.floor_char_boundary(MAX_QUOTE_BYTES)]);
         let processes = self.hits.entry(clue).or_default();
         let has_room = processes.len() < MAX_HITS_PER_CLUE;
-        let may_be_survived = matches!(clue, Clue::Of(_, Weight::Survivable | Weight::Ambiguous));
+        let may_be_survived =
+            matches!(clue, Clue::Of(_, Weight::Survivable | Weight::Secondary | Weight::Ambiguous));
         match processes.get_mut(&who) {
             // Not `==`: on empty strings, memcmp with AVX-512 takes longer than all else here.
             Some(known)

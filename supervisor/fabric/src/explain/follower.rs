@@ -6,13 +6,10 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use ringkeeper_core::signal::LOST_PEER_PHRASES;
-
 use super::evidence::Evidence;
 use super::line::{Line, word};
 use super::phrase_matcher::PhraseMatcher;
-use super::rules::exits::RELAYED_ERRORS;
-use super::{Finding, judge, scan};
+use super::{Finding, clean, judge, phrases, scan};
 
 /// An error that comes this long after the one before has nothing to do with it.
 const MAX_GAP: Duration = Duration::from_secs(30);
@@ -46,40 +43,11 @@ enum Sign {
 static SIGNS: LazyLock<PhraseMatcher<Sign>> = LazyLock::new(|| {
     let signs: [(Sign, &[&str]); _] = [
         (Sign::Exception, &["Error", "Exception"]),
-        (
-            Sign::Crash,
-            &[
-                "what():",
-                "Fatal Python error: ",
-                ": error: ",
-                "failed to open GGUF file",
-                "error loading model",
-            ],
-        ),
-        // A vLLM worker lives on after a call that failed, and so may its engine.
-        (Sign::Traceback { is_fatal: false }, &["WorkerProc hit an exception"]),
-        (
-            Sign::Traceback { is_fatal: true },
-            &[
-                "WorkerProc failed",
-                "EngineCore failed to start",
-                "EngineCore encountered a fatal error",
-                "Scheduler hit an exception",
-                "DetokenizerManager hit an exception",
-                "DataParallelController hit an exception",
-            ],
-        ),
-        (
-            Sign::DeadChild,
-            &[
-                " died unexpectedly",
-                "engine core exited unexpectedly",
-                " crashed with exit code ",
-                " scheduler is dead",
-                "Scheduler or DataParallelController ",
-            ],
-        ),
-        (Sign::LostPeer, LOST_PEER_PHRASES),
+        (Sign::Crash, phrases::CRASH),
+        (Sign::Traceback { is_fatal: false }, phrases::WORKER_TRACEBACK),
+        (Sign::Traceback { is_fatal: true }, phrases::FATAL_TRACEBACK),
+        (Sign::DeadChild, phrases::DEAD_CHILD),
+        (Sign::LostPeer, phrases::LOST_PEER),
         (Sign::TreeKill, &["kill_process_tree called: "]),
         (Sign::RendezvousFile, &["distributed_init_method=file://"]),
     ];
@@ -149,9 +117,9 @@ impl Default for Follower {
 }
 
 impl Follower {
-    /// Takes the next line, without its colours. Returns whether it holds a new root error.
+    /// Takes the next line. Returns whether it holds a new root error.
     pub fn read(&mut self, now: Instant, text: &str) -> bool {
-        let text = &text[..text.floor_char_boundary(MAX_LINE_BYTES)];
+        let text = &*clean::line(&text[..text.floor_char_boundary(MAX_LINE_BYTES)]);
         self.lines += 1;
         let number = self.lines;
         scan::scan_line(number, text, &mut self.evidence);
@@ -262,7 +230,7 @@ impl Trouble {
     }
 
     fn add_error(&mut self, line: &Line, message: &str) {
-        let is_own = !RELAYED_ERRORS.iter().chain(LOST_PEER_PHRASES).any(|it| message.contains(it));
+        let is_own = !phrases::is_relayed(message);
         if self.errors.is_empty() {
             // The lines of an engine's processes are interleaved.
             if self.raiser.zip(writer(line)).is_none_or(|(raiser, writer)| raiser == writer) {

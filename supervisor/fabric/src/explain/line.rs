@@ -50,8 +50,23 @@ impl<'a> Line<'a> {
 
     /// Whether the line tells of an error that was raised, and not of one that will be retried.
     pub fn is_error(&self) -> bool {
-        self.has_any(&["Error: ", "NCCL WARN", "what():", "NVRM", "Kill", "oom"])
-            && !self.has_any(&["Warning", "WARNING", "etrying"])
+        const MARKS: &[&str] = &[
+            "Error: ",
+            "Exception: ",
+            "Value error, ",
+            "NCCL WARN",
+            "what():",
+            "NVRM",
+            "Kill",
+            "oom",
+        ];
+        self.has_any(MARKS) && !self.is_warning()
+    }
+
+    /// Whether the line is a warning, or tells of a retry. An error may quote a warning.
+    pub fn is_warning(&self) -> bool {
+        let start = self.text.split_once("Error: ").map_or(self.text, |it| it.0);
+        ["Warning", "WARNING"].iter().any(|it| start.contains(it)) || self.has("etrying")
     }
 
     pub fn prefix(&self) -> Prefix<'a> {
@@ -143,6 +158,21 @@ impl<'a> Prefix<'a> {
         let rank = name.strip_prefix("Worker_TP").or(name.strip_prefix("VllmWorker rank="));
         let rank = rank.or(name.strip_prefix("Worker_PP").filter(|it| !it.contains("TP")));
         self.likely_rank = rank.and_then(leading).or(self.likely_rank);
+    }
+}
+
+/// Whether a text starts with a label in brackets, a level, a date, or a host and a pid.
+pub fn has_log_prefix(text: &[u8]) -> bool {
+    const LABELS: [&[u8]; 6] = [b"INFO", b"DEBUG", b"WARNING", b"ERROR", b"(raylet", b"(pid="];
+    match text {
+        [b'[', ..] | [b'(', b'A'..=b'Z', ..] => true,
+        [b'2', b'0', _, _, b'-' | b'/', ..] => true,
+        [b'I' | b'W' | b'E', b'0' | b'1', b'0'..=b'9', b'0'..=b'3', ..] => true,
+        _ => {
+            let mut first_word = text.windows(2).take(64).take_while(|it| !b" =/".contains(&it[0]));
+            first_word.any(|it| it[0].is_ascii_digit() && it[1] == b':')
+                || LABELS.iter().any(|label| text.starts_with(label))
+        }
     }
 }
 

@@ -1,9 +1,12 @@
 //! Finds the root cause of a failure in the logs of NCCL, PyTorch, engines, launchers and Linux.
 //!
-//! `input` makes any file plain text, and `scan` finds in it the phrases that `rules` list. Each
-//! rule adds to the `evidence`, which is bounded however long the log. Only at the end does `judge`
-//! weigh it, since a cause may be printed long after its consequences, or in another file.
+//! `input` makes any file text, `clean` makes that plain, and `scan` finds in it the phrases that
+//! `rules` list. Each rule adds to the `evidence`, which is bounded however long the log. Only at the
+//! end does `judge` weigh it, since a cause may be printed long after its consequences, or in
+//! another file.
 
+mod cause;
+mod clean;
 mod evidence;
 mod finding;
 mod follower;
@@ -12,6 +15,7 @@ mod judge;
 mod line;
 mod nccl_tests;
 mod phrase_matcher;
+mod phrases;
 mod rank_map;
 mod ras_reports;
 mod rules;
@@ -21,7 +25,8 @@ mod tests;
 
 use std::io::{self, Read};
 
-pub use finding::{Cause, Finding, Quote, Severity};
+pub use cause::Cause;
+pub use finding::{Finding, Quote, Severity};
 pub use follower::{Follower, Origin, TreeKill, Trouble};
 pub use input::decode;
 
@@ -56,8 +61,8 @@ impl Explainer {
     }
 }
 
-/// The causes that a rank's last lines show. It leaves out that the rank exited or waited, which
-/// its node knows better.
+/// The causes that a rank's last lines show. It leaves out that the rank exited, waited or was
+/// stopped, which its node knows better.
 pub fn annotate<'a>(lines: impl IntoIterator<Item = &'a str>) -> Vec<Finding> {
     let mut explainer = Explainer::default();
     let text = lines.into_iter().collect::<Vec<_>>().join("\n");
@@ -68,7 +73,8 @@ pub fn annotate<'a>(lines: impl IntoIterator<Item = &'a str>) -> Vec<Finding> {
 
 fn annotations(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.retain(|it| {
-        it.severity != Severity::Note && !matches!(it.cause, Cause::RankExited | Cause::RankStuck)
+        it.severity != Severity::Note
+            && !matches!(it.cause, Cause::RankExited | Cause::RankStuck | Cause::StoppedFromOutside)
     });
     findings
 }

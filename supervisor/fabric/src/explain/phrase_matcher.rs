@@ -12,19 +12,19 @@ const BATCH: usize = 16;
 /// A set of phrases to search for, each with a value.
 pub struct PhraseMatcher<T> {
     /// Maps the hash of four bytes to the index of the group of phrases that start with them, or to
-    /// 0.
+    /// 0. Once there are 255 groups, further starts share them.
     table: Box<[u8; 1 << HASH_BITS]>,
     groups: Vec<Vec<(&'static [u8], T)>>,
 }
 
 impl<T: Copy> PhraseMatcher<T> {
     pub fn new(phrases: impl Iterator<Item = (&'static str, T)>) -> Self {
-        let (mut table, mut groups) = (Box::new([0; 1 << HASH_BITS]), vec![Vec::new()]);
+        let (mut table, mut groups) = (Box::new([0; 1 << HASH_BITS]), vec![Vec::new(); 256]);
+        let mut indices = (1..=u8::MAX).cycle();
         for (phrase, value) in phrases {
             let group = &mut table[hash(phrase.as_bytes())];
             if *group == 0 {
-                *group = groups.len().try_into().expect("phrases start in at most 255 ways");
-                groups.push(Vec::new());
+                *group = indices.next().expect("a cycle has no end");
             }
             groups[usize::from(*group)].push((phrase.as_bytes(), value));
         }

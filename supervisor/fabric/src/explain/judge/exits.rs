@@ -2,7 +2,10 @@
 
 use super::{Depth, Draft, Judge};
 use crate::explain::Cause;
-use crate::explain::evidence::{Clue, Death, Hit};
+use crate::explain::evidence::{Clue, Death, Fact, Hit};
+
+/// How many lines may follow the exception that ends a log, such as the rest of its message.
+const MAX_LINES_AFTER_EXCEPTION: u64 = 5;
 
 impl Judge {
     pub(super) fn first_death(&self) -> Option<Draft> {
@@ -46,6 +49,18 @@ impl Judge {
         let was_first = culprit.is_some_and(|(exit, _)| is_before(exit));
         let depth = if was_first { Depth::Waiting } else { Depth::Ending };
         Some(draft.blaming(culprit.map(|it| it.1)).at(depth))
+    }
+
+    /// Finds a program that ended with a traceback before it had started, where no launcher says so.
+    pub(super) fn failed_start(&self) -> Option<Draft> {
+        let is_plain = self.0.has(Fact::Traceback) && !self.0.has(Fact::IgnoredException);
+        (is_plain && !self.0.has(Fact::Computes) && !self.0.has_failed()).then_some(())?;
+        let mut exceptions = self.facts(Fact::BareException);
+        exceptions.retain(|it| {
+            let end = self.0.parts[it.last.part as usize].end;
+            end.is_some_and(|end| it.last.line + MAX_LINES_AFTER_EXCEPTION >= end)
+        });
+        Some(self.draft(Cause::RankExited, exceptions)?.at(Depth::Ending))
     }
 
     fn victims(&self) -> Vec<(&Hit, Option<u32>)> {

@@ -2,6 +2,7 @@
 
 mod exits;
 mod network;
+mod progress;
 mod ras;
 mod votes;
 mod waiting;
@@ -21,6 +22,8 @@ const MAX_QUOTES: usize = 12;
 enum Depth {
     /// A root cause, which is reported beside any other root causes.
     Root,
+    /// A fault that explains what follows it, but that a root cause could have brought about.
+    Secondary,
     /// A rank died by itself, perhaps of a root cause.
     Death,
     /// What the peers of a failed rank would also see.
@@ -55,13 +58,19 @@ pub fn judge(mut evidence: Evidence) -> Vec<Finding> {
         judge.transport_mismatch(),
         judge.collective_mismatch(),
         judge.local_interface(),
+        judge.unopened_rdma(),
         judge.missing_rdma(),
         judge.socket_fallback(),
         judge.redirected_pcie(),
         judge.separate_worlds(),
+        judge.outside_stop(),
+        judge.missing_gpus(),
+        judge.divergence(),
         judge.first_death(),
         judge.unexplained_failure(),
+        judge.failed_start(),
         judge.stuck_rank(),
+        judge.silent_workers(),
         judge.ras_report(),
         judge.harmless_xid(),
     ]
@@ -139,7 +148,9 @@ impl Judge {
 
     /// Drafts a cause that single lines state.
     fn direct(&self, clue: Clue) -> Option<Draft> {
-        let Clue::Of(cause, weight) = clue else { return None };
+        let Clue::Of(cause, weight) = clue else {
+            return None;
+        };
         let mut hits = self.0.hits(clue);
         hits.retain(|it| weight == Weight::Sure || !self.was_survived(it));
         let mut draft = self.draft(cause, hits)?;
@@ -148,6 +159,7 @@ impl Judge {
             Cause::NcclVersionMismatch
             | Cause::CollectiveMismatch
             | Cause::RendezvousFailed
+            | Cause::NodeLost
             | Cause::RankStuck => draft.ranks.clear(),
             Cause::TransportMismatch => return None,
             Cause::HostOutOfMemory | Cause::GpuFault if draft.ranks.is_empty() => {
@@ -159,6 +171,7 @@ impl Judge {
         }
         match weight {
             Weight::Sure | Weight::Survivable => Some(draft),
+            Weight::Secondary => Some(draft.at(Depth::Secondary)),
             Weight::Ambiguous if cause == Cause::RankStuck => Some(draft.at(Depth::Waiting)),
             Weight::Ambiguous if cause == Cause::RdmaPeerUnreachable => {
                 Some(draft.at(Depth::Symptom))
@@ -255,8 +268,10 @@ impl Judge {
     }
 
     fn was_survived(&self, hit: &Hit) -> bool {
-        let went_on = self.0.parts[hit.last.part as usize].progress > hit.last.line;
-        went_on && !(hit.is_error && self.0.has_failed())
+        let part = &self.0.parts[hit.last.part as usize];
+        // Other processes may go on for a moment after an error that ends the job.
+        let may_be_fatal = hit.is_error && self.0.has_failed();
+        part.has_recovered_from(hit.last.line) || (part.progress > hit.last.line && !may_be_fatal)
     }
 
     fn facts(&self, fact: Fact) -> Vec<&Hit> {

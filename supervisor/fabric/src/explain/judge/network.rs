@@ -10,7 +10,9 @@ impl Judge {
         let complaints = self.0.hits(Clue::Of(Cause::TransportMismatch, Weight::Sure));
         // Sockets and RDMA on the same host mean a second run with another setting.
         let is_apart = |a: &&Hit| rdma.iter().all(|b| a.who.host != b.who.host);
-        let is_mixed = !rdma.is_empty() && sockets.iter().any(is_apart);
+        // Ranks that are mixed cannot compute together, so hosts that did were in separate jobs.
+        let has_worked = self.0.has(Fact::Computes) && !self.0.has_failed();
+        let is_mixed = !rdma.is_empty() && sockets.iter().any(is_apart) && !has_worked;
         (is_mixed || !complaints.is_empty()).then_some(())?;
         // A rank that was offered socket type 4 and wanted 3 is the one that uses sockets.
         let on_sockets = complaints.iter().filter(|it| it.value == "4");
@@ -20,16 +22,34 @@ impl Judge {
     }
 
     pub(super) fn socket_fallback(&self) -> Option<Draft> {
-        let refused = self.0.hits(Clue::Of(Cause::RdmaDeviceUnavailable, Weight::Sure));
+        let refused = self.facts(Fact::CannotOpenRdma);
         let matters = self.spans_nodes() != Some(false) || !refused.is_empty();
         (matters && self.transport_mismatch().is_none()).then_some(())?;
         let draft = self.draft(Cause::SocketFallback, self.networks().0)?;
         Some(draft.severity(Severity::Warning).blaming([]))
     }
 
+    /// Finds a device that cannot be opened. NCCL skips it, which does no harm if it has others.
+    pub(super) fn unopened_rdma(&self) -> Option<Draft> {
+        let draft = self.draft(Cause::RdmaDeviceUnavailable, self.facts(Fact::CannotOpenRdma))?;
+        let (sockets, rdma) = self.networks();
+        if !sockets.is_empty() || self.0.has(Fact::FindsNoRdma) {
+            Some(draft)
+        } else if self.0.has(Fact::Computes) {
+            None
+        } else if rdma.is_empty() {
+            Some(draft)
+        } else {
+            self.0.has_failed().then(|| draft.at(Depth::Ending))
+        }
+    }
+
     pub(super) fn missing_rdma(&self) -> Option<Draft> {
         let (requests, mut lacks) = (self.facts(Fact::WantsRdma), self.facts(Fact::FindsNoRdma));
         lacks.retain(|lack| requests.iter().any(|it| it.who.host == lack.who.host));
+        // A plugin may have devices that NCCL itself does not find.
+        let rdma = self.networks().1;
+        lacks.retain(|lack| rdma.iter().all(|it| it.who.host != lack.who.host));
         let matters = self.spans_nodes() != Some(false) || self.0.has_failed();
         (matters && !lacks.is_empty()).then_some(())?;
         let draft =
@@ -40,7 +60,8 @@ impl Judge {
     /// Finds ranks that listen on loopback or a bridge, which is only a fault across machines.
     pub(super) fn local_interface(&self) -> Option<Draft> {
         let mut choices = self.facts(Fact::BindsLocally);
-        let refusals = self.facts(Fact::CannotConnect);
+        let mut refusals = self.facts(Fact::CannotConnect);
+        refusals.retain(|it| !self.was_survived(it));
         choices.retain(|it| !refusals.is_empty() || !self.was_survived(it));
         let ranks = self.ranks(choices.iter().copied());
         let depth = match self.spans_nodes() {

@@ -62,7 +62,8 @@ impl Judge {
     /// Finds ranks that all timed out at one place in the sequence, in calls that should be alike.
     fn unlike_timeouts(&self) -> Option<Draft> {
         const MAY_DIFFER: [&str; 4] = ["ALLTOALL", "SEND", "RECV", "COALESCED"];
-        let calls = self.claims(Topic::TimedOut);
+        let mut calls = self.claims(Topic::TimedOut);
+        calls.retain(|it| it.value.contains(' '));
         let place = |it: &Hit| it.value.split(' ').next().and_then(|it| it.parse::<u64>().ok());
         let may_differ = |it: &Hit| MAY_DIFFER.iter().any(|op| it.value.contains(op));
         let first = place(calls.first()?)?;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Depth, Draft, Judge};
-use crate::explain::Cause;
 use crate::explain::evidence::{Fact, Hit, Topic};
+use crate::explain::{Cause, Severity};
 
 type Ranks = BTreeSet<u32>;
 
@@ -12,7 +12,8 @@ impl Judge {
     pub(super) fn stuck_rank(&self) -> Option<Draft> {
         let (timeouts, work) = (self.claims(Topic::TimedOut), self.claims(Topic::Work));
         let named = self.facts(Fact::NamedAsLate);
-        (!timeouts.is_empty() || !named.is_empty()).then_some(())?;
+        let told = self.facts(Fact::ToldOfTimeout);
+        (!timeouts.is_empty() || !named.is_empty() || !told.is_empty()).then_some(())?;
 
         let waiting = self.ranks(timeouts.iter().copied());
         let (enqueued, completed) = (self.counts(&work, 0), self.counts(&work, 1));
@@ -31,8 +32,18 @@ impl Judge {
         let own = work
             .into_iter()
             .filter(|it| self.rank(it.who).is_some_and(|rank| culprits.contains(&rank)));
-        let draft = self.draft(Cause::RankStuck, named.into_iter().chain(own).chain(timeouts))?;
+        let draft =
+            self.draft(Cause::RankStuck, named.into_iter().chain(own).chain(timeouts).chain(told))?;
         Some(draft.blaming(culprits).at(Depth::Waiting))
+    }
+
+    /// Finds an engine whose workers were silent when its log ended. One that has not served yet
+    /// may only be compiling.
+    pub(super) fn silent_workers(&self) -> Option<Draft> {
+        let mut waits = self.facts(Fact::AwaitsWorkers);
+        waits.retain(|it| !self.was_survived(it));
+        let draft = self.draft(Cause::RankStuck, waits)?.blaming([]).at(Depth::Waiting);
+        Some(if self.0.has(Fact::Computes) { draft } else { draft.severity(Severity::Warning) })
     }
 
     /// Reads number `field` of each rank's claim.
@@ -45,7 +56,9 @@ impl Judge {
     /// The ranks that report no timeout, if they are few. If they are many, their logs are probably
     /// just missing.
     fn silent(&self, waiting: &Ranks) -> Ranks {
-        let Some(&highest) = waiting.last() else { return Ranks::new() };
+        let Some(&highest) = waiting.last() else {
+            return Ranks::new();
+        };
         let world = 0..self.0.rank_map.world_size.max(highest.saturating_add(1));
         let absent = world.filter(|it| !waiting.contains(it)).take(waiting.len() + 1).collect();
         let quiet = &self.0.rank_map.ranks() - waiting;

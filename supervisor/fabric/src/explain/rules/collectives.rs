@@ -5,12 +5,14 @@ use crate::explain::Cause::*;
 use crate::explain::evidence::Weight::*;
 use crate::explain::evidence::{Clue, Death, Evidence, Fact, Topic};
 use crate::explain::line::{Line, leading, trailing, word};
+use crate::explain::phrases;
 use crate::explain::rank_map::Identity;
 use crate::ras::Event;
 
 pub const RULES: &[Rule] = &[
     read(version, &["NCCL version ", "is using nccl=="]),
     read(versions_compared, &["Mismatched NCCL version detected"]),
+    shows(NcclVersionMismatch, Sure, &["version mismatch with remote peer"]),
     shows(NcclVersionMismatch, Ambiguous, &["is neither AF_INET", "Message truncated : received"]),
     read(fingerprint, &[" is running collective: ", " is running inconsistent collective: "]),
     shows(
@@ -26,6 +28,16 @@ pub const RULES: &[Rule] = &[
         ],
     ),
     read(watchdog, &["collective operation timeout: "]),
+    read(
+        told_of_timeout,
+        &[
+            "dump signal due to a collective timeout",
+            "dump signal from another rank",
+            "Received a global dump signal",
+            "Received a global timeout from another rank",
+        ],
+    ),
+    read(unique_id, &["retrieving ncclUniqueId from ["]),
     read(work, &["ast enqueued work: ", "ast enqueued NCCL work: "]),
     read(late_ranks, &["but didn't join collective", " failed to pass monitoredBarrier"]),
     read(gloo_timeout, &["ms for recv operation to complete", "ms for send operation to complete"]),
@@ -37,6 +49,9 @@ pub const RULES: &[Rule] = &[
             "Watchdog timeout (",
             "watchdog timeout (",
             "watchdog got stuck",
+            "Heartbeat monitor timed out",
+            "RayChannelTimeoutError: ",
+            "Engine iteration timed out",
         ],
     ),
     read(
@@ -63,7 +78,11 @@ fn version(evidence: &mut Evidence, line: &Line) -> Option<()> {
     if line.after.starts_with("mismatch") {
         evidence.record(Clue::Of(NcclVersionMismatch, Ambiguous), line);
     }
-    let version = word(line.after);
+    let version = line
+        .after
+        .split(|it: char| !it.is_ascii_digit() && it != '.')
+        .next()?
+        .trim_end_matches('.');
     (version.starts_with("2.") && !line.after.contains("compiled with")).then_some(())?;
     let topic =
         if line.phrase.ends_with('=') { Topic::EngineNcclVersion } else { Topic::NcclVersion };
@@ -96,10 +115,42 @@ fn fingerprint(evidence: &mut Evidence, line: &Line) -> Option<()> {
 /// …timeout: WorkNCCL(SeqNum=5, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=…
 fn watchdog(evidence: &mut Evidence, line: &Line) -> Option<()> {
     let field = |label| line.word_after(label).unwrap_or("?");
-    let call = format!("{} {} of {}", field("SeqNum="), field("OpType="), field("NumelIn="));
+    let mut call = field("SeqNum=").to_owned();
+    // In a line that was cut short, the call would seem to differ from those of the other ranks.
+    if line.has("NumelOut=") || line.has("Timeout(ms)") {
+        call += &format!(" {} of {}", field("OpType="), field("NumelIn="));
+    }
     evidence.record_value(Clue::Claim(Topic::TimedOut), line, &call);
     evidence.record(Clue::Victim, line);
     evidence.record(Clue::Failure, line);
+    Some(())
+}
+
+fn told_of_timeout(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    evidence.record(Clue::Fact(Fact::ToldOfTimeout), line);
+    evidence.record_failure(line);
+    Some(())
+}
+
+/// [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value
+/// store by key '0', but store->get('0') got error: …
+///
+/// The ranks have met by then. The one that is named has not come to its first collective, or is
+/// gone.
+fn unique_id(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    evidence.record(Clue::Victim, line);
+    evidence.record_failure(line);
+    let is_gone = line.has_any(phrases::LOST_PEER) || line.has("onnection");
+    // Both numbers count within a group, which is the whole job only if the first is the writer's.
+    let own = line.before.rsplit_once("] is setting up").and_then(|it| trailing(it.0));
+    let writer = evidence.writer(line);
+    if writer.rank.is_none() || writer.rank == own {
+        let who = Identity { part: writer.part, ..Identity::rank(leading(line.after)?) };
+        let clue = if is_gone { Clue::HungUp } else { Clue::Fact(Fact::NamedAsLate) };
+        evidence.record_for(clue, who, line, "");
+    } else if !is_gone {
+        evidence.record(Clue::Of(RankStuck, Ambiguous), line);
+    }
     Some(())
 }
 

@@ -1,47 +1,15 @@
 //! Rules for processes that end, and for the peers that notice.
 
-use ringkeeper_core::signal::LOST_PEER_PHRASES;
-
-use super::{Rule, note, read};
-use crate::explain::evidence::{Clue, Death, Evidence};
+use super::{Rule, fact, note, read};
+use crate::explain::evidence::{Clue, Death, Evidence, Fact};
 use crate::explain::line::{Line, leading, trailing, word};
+use crate::explain::phrases;
 use crate::explain::rank_map::{CERTAIN, GUESSED, Identity};
-
-/// An exception with any of these only passes on what happened elsewhere.
-pub const RELAYED_ERRORS: &[&str] = &[
-    "NCCL",
-    "nccl",
-    "gloo",
-    "Gloo",
-    "distributed.",
-    "c10d",
-    "socket",
-    "Socket",
-    "onnection",
-    "imed out",
-    "Timeout",
-    "Broken pipe",
-    "EOFError",
-    "Barrier",
-    "ChildFailed",
-    "EngineDead",
-    "initialization failed",
-    "ancelled",
-    "ray.exceptions",
-];
 
 pub const RULES: &[Rule] = &[
     note(
         Clue::Death(Death::Crashed),
-        &[
-            "*** SIGSEGV received",
-            "*** SIGBUS received",
-            "Fatal Python error: Segmentation fault",
-            "Fatal Python error: Bus error",
-            "Fatal Python error: Illegal instruction",
-            "Caught signal 11 ",
-            "Caught signal 7 ",
-        ],
+        &["*** SIGSEGV received", "*** SIGBUS received", "Caught signal 11 ", "Caught signal 7 "],
     ),
     read(
         shell_report,
@@ -49,46 +17,110 @@ pub const RULES: &[Rule] = &[
     ),
     read(kernel_report, &["]: segfault at "]),
     read(exception, &["Error: ", "Exception: "]),
+    fact(Fact::Traceback, &["Traceback (most recent call last)"]),
+    fact(Fact::IgnoredException, &["Exception ignored "]),
+    read(crash, phrases::CRASH),
+    read(last_words, &["watchdog thread terminated with exception: "]),
+    read(
+        own_error,
+        &[
+            "illegal memory access was encountered",
+            "illegal instruction was encountered",
+            "device-side assert triggered",
+            "unspecified launch failure",
+            "CUDA error: misaligned address",
+            "GGML_ASSERT(",
+        ],
+    ),
+    read(deepspeed_report, &["exits with return code = "]),
+    read(subprocess_report, &["died with <Signals.SIG"]),
     read(torchrun_failure, &["failed (exitcode: "]),
     read(torchrun_summary, &["  host      : ", "  rank      : ", "  exitcode  : "]),
     read(mpirun_report, &["noticed that process rank "]),
-    read(spawn_report, &[" terminated with signal SIG", " terminated with exit code "]),
+    read(
+        spawn_report,
+        &[
+            " terminated with signal SIG",
+            " terminated with exit code ",
+            " terminated with the following error",
+        ],
+    ),
     read(slurm_report, &["srun: error: "]),
     read(ray_report, &["Worker PID: "]),
     read(compose_report, &[" exited with code 137", " exited with code 139"]),
-    read(stop, &["Shutting down FastAPI", "KeyboardInterrupt", "SIGTERM received. signum"]),
-    read(engine_report, &[" died unexpectedly", " scheduler is dead"]),
-    read(hung_up, LOST_PEER_PHRASES),
+    read(engine_report, phrases::DEAD_CHILD),
+    read(hung_up, phrases::LOST_PEER),
+    read(failure, phrases::FATAL_TRACEBACK),
+    read(failure, phrases::WORKER_TRACEBACK),
     read(
         failure,
         &[
             "Test NCCL failure",
             "Test CUDA failure",
             "NCCL error",
+            "NCCL Error ",
             "DistBackendError",
             "DistNetworkError: ",
             "DistStoreError: ",
             "ChildFailedError",
             "EngineDeadError",
             "ActorDiedError",
-            "WorkerProc failed to start",
-            "EngineCore failed to start",
+            "exited with non-zero status",
             "Engine core initialization failed",
             "Error executing method",
-            "Scheduler hit an exception",
             "Received sigquit from a child",
             "It usually means one child failed",
         ],
     ),
 ];
 
-fn stop(evidence: &mut Evidence, _: &Line) -> Option<()> {
-    evidence.part().is_stopping = !evidence.has_failed();
+fn failure(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    (!line.is_warning()).then(|| evidence.record_failure(line))
+}
+
+fn crash(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    match (line.phrase, word(line.after)) {
+        ("Fatal Python error: ", "Segmentation" | "Bus" | "Illegal") => {
+            evidence.record(Clue::Death(Death::Crashed), line);
+            Some(())
+        }
+        ("what():", _) => last_words(evidence, line),
+        // Compilers and Slurm write this too. The errors of arguments have rules of their own.
+        (": error: ", _) => None,
+        _ => failure(evidence, line),
+    }
+}
+
+/// Reads the C++ exception that ends a process.
+fn last_words(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    if !phrases::is_relayed(line.after) && !line.after.contains("timeout") {
+        return own_error(evidence, line);
+    }
+    evidence.record(Clue::Victim, line);
+    failure(evidence, line)
+}
+
+/// Reads an error that no process survives, and that no peer can have caused.
+fn own_error(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    (!evidence.part().is_stopping).then_some(())?;
+    evidence.record(Clue::Death(Death::Raised), line);
+    evidence.record_failure(line);
     Some(())
 }
 
-fn failure(evidence: &mut Evidence, line: &Line) -> Option<()> {
-    (!evidence.part().is_stopping).then(|| evidence.record(Clue::Failure, line))
+/// ['python', 'train.py', '--local_rank=7'] exits with return code = -9
+///
+/// The command is that of the last rank to start, whichever has failed.
+fn deepspeed_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let who = Identity { part: evidence.position(line).part, ..Identity::default() };
+    exited(evidence, line, who, leading(line.after)?)
+}
+
+/// CalledProcessError: Command '[…]' died with <Signals.SIGKILL: 9>.
+fn subprocess_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let signal: i32 = leading(line.after.split_once(':')?.1)?;
+    let who = evidence.writer(line);
+    line.is_error().then(|| exited(evidence, line, who, signal.wrapping_neg()))?
 }
 
 /// A worker died… Worker IP address: 10.0.0.2 Worker port: 10003 Worker PID: 742 …
@@ -131,10 +163,13 @@ fn exception(evidence: &mut Evidence, line: &Line) -> Option<()> {
         .and_then(|it| it.rsplit_once('['))
         .is_some_and(|it| it.1.starts_with("rank"));
     let message = &line.text[start.len()..];
+    (!evidence.part().is_stopping).then_some(())?;
     if is_uncaught {
-        evidence.record(Clue::Failure, line);
+        evidence.record_failure(line);
+    } else if start.is_empty() || start.trim_end().ends_with([')', '|']) {
+        evidence.record_value(Clue::Fact(Fact::BareException), line, message);
     }
-    if RELAYED_ERRORS.iter().any(|it| message.contains(it)) {
+    if phrases::is_relayed(message) {
         evidence.record(Clue::Victim, line);
     } else if is_uncaught {
         evidence.record(Clue::Death(Death::Raised), line);
@@ -203,6 +238,8 @@ fn slurm_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
 
 /// "Worker proc VllmWorker-0 died unexpectedly", or "Rank 0 scheduler is dead"
 fn engine_report(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    // vLLM also prints this when a script ends normally. If it matters, an EngineDeadError follows.
+    (!line.has("shutting down client")).then_some(())?;
     let who =
         Identity { likely_rank: trailing(line.before), ..evidence.writer(line).process(None) };
     let who = if line.has_any(&["VllmWorker-", "Rank "]) { who } else { who.process(None) };
@@ -230,8 +267,8 @@ fn exited(evidence: &mut Evidence, line: &Line, who: Identity, code: i32) -> Opt
 /// exceptions.
 fn hung_up(evidence: &mut Evidence, line: &Line) -> Option<()> {
     evidence.record(Clue::Victim, line);
-    if line.has_any(&["RuntimeError: ", "what():"]) {
-        evidence.record(Clue::Failure, line);
+    if line.has("RuntimeError: ") || line.phrase.contains("crashed") {
+        evidence.record_failure(line);
     }
     let peer = if line.phrase.contains("closed") {
         line.after

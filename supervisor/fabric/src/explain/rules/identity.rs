@@ -18,20 +18,17 @@ pub const RULES: &[Rule] = &[
     read(test_name, &["Collective test starting: "]),
     read(test_rank, &[" Pid "]),
     read(test_result, &["Avg bus bandwidth"]),
+    read(goes_on, &["Init COMPLETE", "distributed processes registered"]),
+    read(ready, &["Application startup complete", "server is fired up", "server is listening on"]),
+    read(throughput, &["generation throughput", "Decode batch"]),
+    read(response, &["\" 200 OK"]),
     read(
-        progress,
+        computes,
         &[
-            "Init COMPLETE",
-            "distributed processes registered",
-            "Application startup complete",
-            "server is fired up",
-            "generation throughput",
-            "Decode batch",
-            "\" 200 OK",
-            " loss ",
-            "loss=",
-            "loss:",
-            "'loss'",
+            "Processed prompts: 100%",
+            "Training completed",
+            "exits successfully.",
+            "worker group successfully finished",
         ],
     ),
 ];
@@ -129,22 +126,37 @@ fn test_result(evidence: &mut Evidence, line: &Line) -> Option<()> {
     let is_idle = line.word_after(": ")?.parse() == Ok(0.0);
     let idle = is_idle.then(|| Hit::new(Identity::default(), evidence.position(line), line, ""));
     evidence.nccl_tests.ended(idle);
-    progress(evidence, line)
+    computes(evidence, line)
 }
 
-fn progress(evidence: &mut Evidence, line: &Line) -> Option<()> {
-    // A traceback quotes code that computes a loss, and a dead engine's server may look healthy.
-    let is_real = match line.phrase {
-        "\" 200 OK" => line.has("POST"),
-        "generation throughput" => !line.after.starts_with(": 0.0 "),
-        phrase if phrase.contains("loss") => {
-            leading::<u64>(line.after.trim_start_matches(':')).is_some()
-        }
-        _ => true,
-    };
-    is_real.then(|| evidence.part().progress = line.number)?;
-    evidence.part().is_stopping = false;
-    let is_start = matches!(line.phrase, "Init COMPLETE" | "distributed processes registered");
-    (!is_start && !evidence.has(Fact::Computes))
-        .then(|| evidence.record(Clue::Fact(Fact::Computes), line))
+fn ready(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    if !evidence.has_failed() {
+        evidence.part().ready = line.number;
+    }
+    computes(evidence, line)
+}
+
+fn throughput(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    // A dead engine's server goes on reporting, with no tokens.
+    (!line.after.starts_with(": 0.0 ")).then_some(())?;
+    evidence.part().step(line.number);
+    computes(evidence, line)
+}
+
+fn response(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    // A dead engine's server still answers GET.
+    line.has("POST").then(|| computes(evidence, line))?
+}
+
+/// Records a line that shows the job getting further, if only with its start.
+fn goes_on(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let part = evidence.part();
+    (part.progress, part.silent_minutes) = (line.number, 0);
+    Some(())
+}
+
+/// Records a line that shows the job at its work.
+pub fn computes(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    goes_on(evidence, line)?;
+    (!evidence.has(Fact::Computes)).then(|| evidence.record(Clue::Fact(Fact::Computes), line))
 }

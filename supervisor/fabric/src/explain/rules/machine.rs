@@ -1,6 +1,6 @@
 //! Rules for GPUs, drivers, memory and the PCIe bus.
 
-use super::{Rule, fact, read, shows};
+use super::{Rule, fact, raises, read, shows};
 use crate::explain::Cause::*;
 use crate::explain::evidence::Weight::*;
 use crate::explain::evidence::{Clue, Evidence, Fact};
@@ -40,7 +40,16 @@ pub const RULES: &[Rule] = &[
             "sending SIGKILL to process",
         ],
     ),
-    shows(HostOutOfMemory, Survivable, &["DefaultCPUAllocator: can't allocate memory"]),
+    shows(
+        HostOutOfMemory,
+        Survivable,
+        &[
+            "DefaultCPUAllocator: can",
+            "DefaultCPUAllocator: not enough",
+            "unable to allocate CPU buffer",
+        ],
+    ),
+    raises(HostOutOfMemory, &["[Errno 12] Cannot allocate memory"]),
     shows(HostOutOfMemory, Supporting, &["NV_ERR_NO_MEMORY", "invoked oom-killer"]),
     shows(
         GpuOutOfMemory,
@@ -53,17 +62,14 @@ pub const RULES: &[Rule] = &[
             "cudaErrorMemoryAllocation",
             "CUDA_ERROR_OUT_OF_MEMORY",
             "CUBLAS_STATUS_ALLOC_FAILED",
-            "less than desired GPU memory utilization",
-        ],
-    ),
-    read(
-        small_kv_cache,
-        &[
-            "No available memory for the cache blocks",
-            "larger than the available KV cache memory",
-            "tokens that can be stored in KV cache",
-            "Not enough memory. Please try to increase",
-            "leave no GPU memory for the KV cache",
+            "CUDA Error: out of memory",
+            "[CUDA]: out of memory",
+            "CUDA failed with error out of memory",
+            "HIP out of memory",
+            "torch.OutOfMemoryError: ",
+            "cuda.OutOfMemoryError: ",
+            "unable to allocate CUDA",
+            "unable to allocate RPC",
         ],
     ),
     shows(GpuOutOfMemory, Ambiguous, &["Failed to CUDA calloc", "Failed to CUDA malloc"]),
@@ -81,6 +87,44 @@ pub const RULES: &[Rule] = &[
             "SYSTEM_DRIVER_MISMATCH",
             "unsatisfied condition: cuda>=",
             "NVRM: API mismatch",
+            "not supported in the installed CUDA driver",
+            "cudaErrorCallRequiresNewerDriver",
+            "cudaErrorUnsupportedPtxVersion",
+            "driver is a stub library",
+        ],
+    ),
+    shows(
+        FabricManager,
+        Survivable,
+        &[
+            "system not yet initialized",
+            "cudaErrorSystemNotReady",
+            "CUDA_ERROR_SYSTEM_NOT_READY",
+            "Failed to bind NVLink SHARP",
+        ],
+    ),
+    read(multicast, &["nvls.cc:"]),
+    shows(
+        P2pUnsupported,
+        Survivable,
+        &[
+            "peer access is not supported between",
+            "cudaErrorPeerAccessUnsupported",
+            "PEER_ACCESS_UNSUPPORTED",
+        ],
+    ),
+    shows(
+        TooFewGpus,
+        Secondary,
+        &[
+            "invalid device ordinal",
+            "AssertionError: Invalid device id",
+            "device >= 0 && device < num_gpus",
+            "Invalid number of GPUs: ",
+            "But your machine only has",
+            "Error: No CUDA GPUs are available",
+            "Error: ProcessGroupNCCL is only supported with GPUs",
+            "Error: Failed to infer device type",
         ],
     ),
     read(
@@ -89,6 +133,10 @@ pub const RULES: &[Rule] = &[
             "while creating shared memory segment",
             "failed to extend /dev/shm",
             "posix_fallocate failed",
+            "attaching to shared memory segment",
+            "failed to create shared memory file",
+            "unable to open shared memory object",
+            "shm_open failed",
         ],
     ),
     shows(
@@ -149,17 +197,30 @@ fn reported(evidence: &mut Evidence, line: &Line, pid: Option<u32>) -> Identity 
     Identity { host: writer.host.or(evidence.part().prompt_host), ..writer.process(pid) }
 }
 
-fn small_kv_cache(evidence: &mut Evidence, line: &Line) -> Option<()> {
-    evidence.record(Clue::Of(GpuOutOfMemory, Survivable), line);
-    evidence.record(Clue::Fact(Fact::KvCacheTooSmall), line);
-    Some(())
+/// transport/nvls.cc:158 NCCL WARN Cuda failure 1 'invalid argument'
+fn multicast(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let has_own_reason = line.has_any(&["out of memory", "illegal", "launch failure", "assert"]);
+    (line.has("WARN Cuda failure") && !has_own_reason)
+        .then(|| evidence.record(Clue::Of(FabricManager, Survivable), line))
 }
 
-/// Reads a failure to create shared memory. NCCL has given the reason since 2.23, and before that
-/// it is taken to be a lack of space.
+/// Reads a failure to create or open shared memory.
 fn shared_memory(evidence: &mut Evidence, line: &Line) -> Option<()> {
-    let is_about_room = line.has("No space left") || !line.after.contains("error: ");
-    is_about_room.then(|| evidence.record(Clue::Of(ShmTooSmall, Sure), line))
+    let clue = if line.has_any(&["No space left", "Cannot allocate memory"]) {
+        Clue::Of(ShmTooSmall, Sure)
+    } else if line.has_any(&["Permission denied", "Read-only", "not permitted"]) {
+        Clue::Of(ShmUnusable, Sure)
+    } else if line.has("Too many open files") {
+        return None;
+    } else if line.has_any(&["attaching", "open", ", error"]) {
+        // A segment also vanishes when its owner has failed.
+        Clue::Of(ShmUnusable, Secondary)
+    } else {
+        // NCCL has given the reason since 2.23. Before that, it is usually a lack of space.
+        Clue::Of(ShmTooSmall, Secondary)
+    };
+    evidence.record(clue, line);
+    Some(())
 }
 
 /// Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 41000

@@ -8,13 +8,13 @@ use crate::explain::line::{Line, leading, word};
 use crate::host::is_local_interface;
 
 pub const RULES: &[Rule] = &[
-    shows(
-        RdmaDeviceUnavailable,
-        Sure,
-        &["ibv_open_device failed", "NET/IB : Unable to open device", "network IB not found"],
-    ),
-    shows(RdmaDeviceUnavailable, Ambiguous, &["Failed to initialize any NET plugin"]),
-    fact(Fact::WantsRdma, &["NCCL_NET set by environment to IB", "NCCL_IB_HCA set to"]),
+    fact(Fact::CannotOpenRdma, &["ibv_open_device failed", "NET/IB : Unable to open device"]),
+    read(chosen_network, &["NCCL_NET set by environment to "]),
+    read(absent_network, &["Error: network "]),
+    read(no_network, &["Failed to initialize any NET plugin"]),
+    shows(NetPluginMissing, Supporting, &["NET/Plugin: Could not find", "No plugin found ("]),
+    read(adapter_event, &["async event", "async fatal event"]),
+    fact(Fact::WantsRdma, &["NCCL_IB_HCA set to"]),
     fact(Fact::FindsNoRdma, &["NET/IB : No device found"]),
     shows(
         SocketFallback,
@@ -49,12 +49,19 @@ pub const RULES: &[Rule] = &[
             ": connect to ",
             "] connect [",
             "Connect: exceeded",
+            ": connect returned ",
+            "PollConnect to ",
+            "Call to connect ",
         ],
     ),
     shows(
         RendezvousFailed,
         Survivable,
-        &["server socket has failed to listen", "RuntimeError: Address already in use"],
+        &[
+            "server socket has failed to listen",
+            "RuntimeError: Address already in use",
+            "name: EADDRINUSE",
+        ],
     ),
     shows(RendezvousFailed, Supporting, &["server socket has failed to bind"]),
     read(
@@ -67,10 +74,49 @@ pub const RULES: &[Rule] = &[
             "connect() timed out",
             "RendezvousTimeoutError",
             "RendezvousConnectionError",
-            "retrieving ncclUniqueId from",
+            "DistStoreError: wait timeout",
+            "DistStoreError: Socket Timeout",
+            "RuntimeError: Socket Timeout",
         ],
     ),
 ];
+
+fn chosen_network(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let fact = match &*word(line.after).to_ascii_lowercase() {
+        "ib" => Fact::WantsRdma,
+        "socket" => return None,
+        _ => Fact::WantsPlugin,
+    };
+    evidence.record(Clue::Fact(fact), line);
+    Some(())
+}
+
+/// Error: network AWS Libfabric not found.
+fn absent_network(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let cause = match &*line.after.split_once(" not found")?.0.to_ascii_lowercase() {
+        "ib" => RdmaDeviceUnavailable,
+        "socket" => WrongInterface,
+        _ => NetPluginMissing,
+    };
+    evidence.record(Clue::Of(cause, Sure), line);
+    Some(())
+}
+
+/// Reads the same failure as newer versions of NCCL word it, without the network's name.
+fn no_network(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    let clue = match evidence.has(Fact::WantsPlugin) {
+        true => Clue::Of(NetPluginMissing, Sure),
+        false => Clue::Of(RdmaDeviceUnavailable, Ambiguous),
+    };
+    evidence.record(clue, line);
+    Some(())
+}
+
+/// Reads an adapter's event. Most are harmless, or are about one queue.
+fn adapter_event(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    line.has_any(&["port error", "local catastrophic error"])
+        .then(|| evidence.record(Clue::Of(RdmaLinkDown, Survivable), line))
+}
 
 fn network(evidence: &mut Evidence, line: &Line) -> Option<()> {
     evidence.record_value(Clue::Claim(Topic::Network), line, word(line.after));
@@ -96,7 +142,7 @@ fn wrong_socket_type(evidence: &mut Evidence, line: &Line) -> Option<()> {
 /// Reads a failure to register memory. Old versions of NCCL do not say why it failed.
 fn registration(evidence: &mut Evidence, line: &Line) -> Option<()> {
     let is_about_memory =
-        line.has("Cannot allocate memory") || line.text.trim_end().ends_with("failed");
+        line.has("Cannot allocate memory") || (line.has("failed") && !line.has("failed with"));
     let weight =
         if is_about_memory { Sure } else { line.phrase.ends_with("mr").then_some(Ambiguous)? };
     evidence.record(Clue::Of(MemoryRegistrationFailed, weight), line);
@@ -134,7 +180,9 @@ fn completion(evidence: &mut Evidence, line: &Line) -> Option<()> {
 fn bootstrap(evidence: &mut Evidence, line: &Line) -> Option<()> {
     let (interface, address) = line.after.trim_start_matches("[0]").split_once(':')?;
     let who = evidence.writer(line);
-    if is_local_interface(interface) || is_local(address) {
+    // InfiniBand's interfaces often have no other address than a link-local one.
+    let is_link_local = address.starts_with("fe80:") || address.starts_with("169.254.");
+    if is_local_interface(interface) || (is_local(address) && !is_link_local) {
         evidence.record_for(Clue::Fact(Fact::BindsLocally), who, line, "");
     } else {
         evidence.rank_map.alias(word(address), who.host);
@@ -147,21 +195,33 @@ fn cannot_connect(evidence: &mut Evidence, line: &Line) -> Option<()> {
     evidence.record(Clue::Fact(Fact::CannotConnect), line);
     evidence.record(Clue::Victim, line);
     let peer = line.after.split_once("remote=[").map_or(line.after, |it| it.1);
-    let has_no_way = line.has_any(&["No route to host", "Network is unreachable", "FullMesh"]);
-    (is_local(peer) || has_no_way)
-        .then(|| evidence.record(Clue::Of(WrongInterface, Ambiguous), line))
+    let cause = if is_local(peer) || line.has_any(&["Network is unreachable", "FullMesh"]) {
+        WrongInterface
+    } else {
+        // NCCL before 2.24 reports a connection that failed twice as aborted.
+        line.has_any(&["No route to host", "timed out", "connection abort"])
+            .then_some(PeerUnreachable)?
+    };
+    evidence.record(Clue::Of(cause, Ambiguous), line);
+    Some(())
 }
 
-/// Whether an address is on loopback, or on Docker's default bridge.
+/// Whether an address is on loopback, on one link only, or on Docker's or libvirt's default bridge.
 fn is_local(address: &str) -> bool {
-    address.starts_with("127.") || address.starts_with("172.17.")
+    ["127.", "169.254.", "fe80:", "172.17.", "192.168.122.1<"]
+        .iter()
+        .any(|it| address.starts_with(it))
 }
 
 fn store_unreachable(evidence: &mut Evidence, line: &Line) -> Option<()> {
+    (!evidence.part().is_stopping).then_some(())?;
     // A torchrun agent also loses its store when the head has merely finished first.
     let had_met = evidence.part().progress > 0 || line.has_any(&["keep-alive", "to shutdown"]);
     let is_late = had_met && line.phrase == "RendezvousConnectionError";
-    if !is_late {
+    // A wait for one of the store's keys may also time out long after the ranks have met.
+    if line.phrase.contains("Error: ") && evidence.has(Fact::Computes) {
+        evidence.record(Clue::Of(RankStuck, Ambiguous), line);
+    } else if !is_late {
         evidence.record(Clue::Of(RendezvousFailed, Ambiguous), line);
     }
     evidence.record(Clue::Victim, line);

@@ -4,6 +4,9 @@ mod blame;
 mod causes;
 mod files;
 mod following;
+mod healthy;
+mod weighing;
+mod wrapping;
 
 use super::*;
 
