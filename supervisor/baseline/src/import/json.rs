@@ -11,10 +11,12 @@ pub(super) fn read(output: &str) -> Option<Run> {
         let text = |key| device[key].as_str().unwrap_or_default().trim().to_owned();
         Some((device["rank"].as_u64()? as u32, (text("hostname"), text("device_info"))))
     };
+    let devices = &document["config"]["devices"];
     let mut run = Run {
         program: document["args"][0].as_str().and_then(program),
         nccl: document["nccl_version"].as_u64().map(version),
-        ranks: items(&document["config"]["devices"]).filter_map(rank).collect(),
+        ranks: items(devices).filter_map(rank).collect(),
+        groups: items(devices).filter_map(|it| it["group"].as_u64()).collect(),
         ..Run::default()
     };
     for result in items(&document["results"]) {

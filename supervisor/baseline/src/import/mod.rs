@@ -7,9 +7,9 @@ mod json;
 mod tests;
 mod text;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use ringkeeper_fabric::explain::{Cause, Explainer};
+use ringkeeper_fabric::explain::{Cause, Explainer, Finding, Severity};
 use ringkeeper_tuning::{Collective, Shape};
 
 use crate::{Baseline, Fabric, InvalidBaseline, Machine, Source, Timing};
@@ -26,6 +26,23 @@ pub enum Error {
     /// The output has no list of ranks.
     #[error("it does not list its ranks\nGive the whole output, with its `# Rank` lines.")]
     NoRanks,
+    /// The list of ranks has gaps.
+    #[error(
+        "its list of ranks is incomplete: it names rank {highest}, but not rank {first_missing}\n\
+         Give the whole output, with every `# Rank` line."
+    )]
+    MissingRanks {
+        /// The lowest rank that the list lacks.
+        first_missing: u32,
+        /// The highest rank that it has.
+        highest: u32,
+    },
+    /// The program failed before it had a result, for this reason.
+    #[error("the test failed before its first result: {0}")]
+    Failed(String),
+    /// The ranks ran in several communicators side by side.
+    #[error("NCCL_TESTS_SPLIT divided its ranks into groups\nRun it without that variable.")]
+    Split,
     /// The processes never formed one communicator.
     #[error("{0}")]
     SeparateWorlds(String),
@@ -41,10 +58,15 @@ pub enum Error {
          Add --collective all-reduce, all-gather or reduce-scatter. No other can be imported."
     )]
     UnknownCollective,
+    /// The output is of a program whose collective no baseline holds.
+    #[error(
+        "it is the output of {0}_perf\nOnly all-reduce, all-gather and reduce-scatter can be imported."
+    )]
+    OtherCollective(String),
     /// The bandwidths do not fit this collective on this many ranks.
     #[error(
-        "its bus bandwidth is not that of {0} on the {1} ranks that it lists\n\
-         Give the whole output of one of those collectives, run without NCCL_TESTS_SPLIT."
+        "its bus bandwidth is not that of {0} on as many ranks as it lists ({1})\n\
+         Either the end of its list of ranks is missing, or it ran another collective."
     )]
     Inconsistent(Collective, u32),
     /// Two runs were made on these different fabrics.
@@ -60,6 +82,8 @@ struct Run {
     nccl: Option<String>,
     /// Each rank's host and GPU.
     ranks: BTreeMap<u32, (String, String)>,
+    /// The groups that the ranks are in. Old versions name none.
+    groups: BTreeSet<u64>,
     rows: Vec<Row>,
     has_wrong_results: bool,
 }
@@ -88,7 +112,8 @@ impl Importer {
         let runs = json::read(output).map_or_else(|| text::read(output), |run| vec![run]);
         let runs: Vec<_> = runs.into_iter().filter(|run| !run.rows.is_empty()).collect();
         if runs.is_empty() {
-            return Err(Error::NoResults);
+            let failure = explain(output).find(|it| it.severity == Severity::Fault);
+            return Err(failure.map_or(Error::NoResults, |it| Error::Failed(describe(&it))));
         }
         runs.iter().try_for_each(Run::check)?;
         check_one_world(output)?;
@@ -96,12 +121,12 @@ impl Importer {
     }
 
     fn add_run(&mut self, run: &Run, collective: Option<Collective>) -> Result<(), Error> {
+        let collective = run.collective(collective)?;
         let fabric = run.fabric()?;
         let known = self.fabric.get_or_insert_with(|| fabric.clone());
         if known.shape() != fabric.shape() || !known.differences(&fabric).is_empty() {
             return Err(Error::Mixed(known.to_string(), fabric.to_string()));
         }
-        let collective = run.collective(collective)?;
         for row in run.rows.iter().filter(|row| row.bytes > 0 && row.micros > 0.0) {
             self.samples.entry((collective, row.bytes)).or_default().push(row.micros);
         }
@@ -120,20 +145,33 @@ impl Importer {
 
 /// Processes that never met each print a healthy table of their own node.
 fn check_one_world(output: &str) -> Result<(), Error> {
-    let mut explainer = Explainer::default();
-    // Text in memory can always be read.
-    let _ = explainer.read("", output.as_bytes());
-    match explainer.finish().into_iter().find(|it| it.cause == Cause::SeparateWorlds) {
-        Some(it) => Err(Error::SeparateWorlds(format!("{}\n{}", it.summary, it.advice))),
+    match explain(output).find(|it| it.cause == Cause::SeparateWorlds) {
+        Some(it) => Err(Error::SeparateWorlds(describe(&it))),
         None => Ok(()),
     }
 }
 
+fn explain(output: &str) -> impl Iterator<Item = Finding> {
+    let mut explainer = Explainer::default();
+    // Text in memory can always be read.
+    let _ = explainer.read("", output.as_bytes());
+    explainer.finish().into_iter()
+}
+
+fn describe(finding: &Finding) -> String {
+    format!("{}\n{}", finding.summary, finding.advice)
+}
+
 impl Run {
     fn check(&self) -> Result<(), Error> {
+        let (&highest, _) = self.ranks.last_key_value().ok_or(Error::NoRanks)?;
+        if let Some(first_missing) = (0..highest).find(|it| !self.ranks.contains_key(it)) {
+            return Err(Error::MissingRanks { first_missing, highest });
+        }
         match self.ranks.len() {
-            0 => Err(Error::NoRanks),
-            1 => Err(InvalidBaseline::OneRank.into()),
+            _ if self.groups.len() > 1 => Err(Error::Split),
+            // One rank alone has no bus bandwidth, so a run that has some had more ranks.
+            1 if self.fastest().bus_bandwidth <= 0.0 => Err(InvalidBaseline::OneRank.into()),
             _ if self.has_wrong_results => Err(Error::WrongResults),
             _ if self.fastest().bus_bandwidth <= 0.0 => Err(InvalidBaseline::NoBandwidth.into()),
             _ => Ok(()),
@@ -175,7 +213,10 @@ impl Run {
             (row.bus_bandwidth - expected).abs() <= 0.02 + 0.001 * expected
         };
         let named = match &self.program {
-            Some(program) => program.replace('_', "-").parse().ok(),
+            Some(program) => {
+                let collective = program.replace('_', "-").parse();
+                Some(collective.map_err(|_| Error::OtherCollective(program.clone()))?)
+            }
             None => given.or_else(|| {
                 let reductions = [Collective::AllReduce, Collective::ReduceScatter];
                 row.reduces.then(|| reductions.into_iter().find(fits).unwrap_or(reductions[0]))

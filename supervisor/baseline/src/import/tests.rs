@@ -67,7 +67,8 @@ fn a_collective_is_known_by_its_name_or_its_ratio_and_never_guessed() {
         [(AllGather, 8_000_000, 6.0), (ReduceScatter, 8_000_000, 6.0)]
     );
     assert_eq!(import(&gather, None), Err(Error::UnknownCollective));
-    assert_eq!(import(&named("alltoall"), Some(AllGather)), Err(Error::UnknownCollective));
+    let other = Error::OtherCollective("alltoall".into());
+    assert_eq!(import(&named("alltoall"), Some(AllGather)), Err(other));
     assert!(import(&gather, Some(AllGather)).is_ok());
 }
 
@@ -82,11 +83,20 @@ fn repeated_runs_give_the_spread() {
 fn a_run_that_proves_nothing_is_refused() {
     let idle = ROW.replace("12.00", "0.00");
     let pair = |hosts| output(hosts, HEADER, &ROW.replace("12.00", "8.00"));
+    let without = |ranks: &[u32]| {
+        let is_kept = |line: &&str| ranks.iter().all(|it| !line.contains(&format!("Rank {it} ")));
+        output("a a b b", HEADER, ROW).lines().filter(is_kept).collect::<Vec<_>>().join("\n")
+    };
     let failed = format!("{ROW}\n# Out of bounds values : 3 FAILED");
     for (output, error) in [
         (output("a", HEADER, &idle), InvalidBaseline::OneRank.into()),
         (output("a b", HEADER, &idle), InvalidBaseline::NoBandwidth.into()),
         (output("", HEADER, ROW), Error::NoRanks),
+        (without(&[1, 2]), Error::MissingRanks { first_missing: 1, highest: 3 }),
+        (without(&[0, 1, 2]), Error::MissingRanks { first_missing: 0, highest: 3 }),
+        (output("a b", HEADER, ROW).replace("1 Group 0", "1 Group 1"), Error::Split),
+        (without(&[3]), Error::Inconsistent(AllReduce, 3)),
+        (without(&[1, 2, 3]), Error::Inconsistent(AllReduce, 1)),
         (output("a b", HEADER, ""), Error::NoResults),
         (output("a a a b", HEADER, ROW), Error::Uneven),
         (output("a b c", HEADER, ROW), Error::Inconsistent(AllReduce, 3)),
@@ -95,6 +105,8 @@ fn a_run_that_proves_nothing_is_refused() {
     ] {
         assert_eq!(import(&output, None), Err(error), "{output}");
     }
+    let crashed = output("a b", HEADER, "NCCL WARN Bootstrap : no socket interface found");
+    assert!(matches!(import(&crashed, None), Err(Error::Failed(why)) if why.contains("interface")));
     let mixed = pair("a b") + &output("a b c d", HEADER, ROW);
     assert!(matches!(import(&mixed, None), Err(Error::Mixed(..))));
 

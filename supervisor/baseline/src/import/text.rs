@@ -18,6 +18,7 @@ pub(super) fn read(output: &str) -> Vec<Run> {
         }
         run.program = named.or(run.program.take());
         run.nccl = nccl(line).or(run.nccl.take());
+        run.groups.extend(rank.as_ref().and_then(|_| group(&words)));
         run.ranks.extend(rank);
         run.has_wrong_results |= line.contains("Out of bounds values") && line.contains("FAILED");
 
@@ -39,6 +40,10 @@ fn rank(words: &[&str]) -> Option<(u32, (String, String))> {
     let (rank, host) = (after("Rank")?.first()?.parse().ok()?, after("on")?.first()?);
     let gpu = after("Pid").and(after("device"))?.get(2..)?;
     Some((rank, (host.to_string(), gpu.join(" "))))
+}
+
+fn group(words: &[&str]) -> Option<u64> {
+    words.windows(2).find(|it| it[0] == "Group")?[1].parse().ok()
 }
 
 fn nccl(line: &str) -> Option<String> {
