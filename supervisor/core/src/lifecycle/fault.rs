@@ -33,7 +33,7 @@ impl Reconciler<'_> {
         let may_re_form = self.job.uses_sdk && !verdict.needs_new_ranks;
         let culprits = self.culprits(&verdict);
         self.note_suspects(&verdict);
-        self.tracker.blame_window = (kind == Kind::RankExited).then(|| self.open_blame_window());
+        self.tracker.blame_window = self.blames_a_death(&verdict).then(|| self.open_blame_window());
         let incident = self.stop_waiting(Some(&verdict));
         let incident = incident.unwrap_or_else(|| self.create_incident(verdict));
         self.job.open.push(incident);
@@ -184,6 +184,16 @@ impl Reconciler<'_> {
             (incident.outcome, incident.action) = (outcome, action.clone());
             self.incidents.record(incident.clone());
         }
+    }
+
+    /// Whether the culprit is dead or has lost a child. Only then can later deaths be weighed
+    /// against it.
+    fn blames_a_death(&self, verdict: &Verdict) -> bool {
+        let is_blamed =
+            |seen: &SeenRank| verdict.culprits.iter().any(|it| it.rank == Some(seen.rank));
+        let has_died =
+            |seen: SeenRank| !seen.process.is_alive() || seen.process.dead_child.is_some();
+        verdict.kind == Kind::RankExited && self.view().known().filter(is_blamed).any(has_died)
     }
 
     fn open_blame_window(&self) -> BlameWindow {

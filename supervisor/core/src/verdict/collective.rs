@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::waits::{Member, Wait, communicators, waiting_ranks};
-use super::{JobView, SeenRank, Verdict, frozen, name_ranks, node};
+use super::{JobView, SeenRank, Verdict, departure, frozen, name_ranks, node};
 use crate::signal::{CounterKind, CounterSource, Counters, Process};
 use crate::{Kind, Phase, Short};
 
@@ -166,6 +166,8 @@ fn deadlocked(view: &JobView) -> Option<Verdict> {
         verdict.kind = Kind::RankStuck;
         let detail = format!("is the only rank that waited for no other for {}", Short(still));
         verdict.blame(view.culprit(seen), detail);
+    } else {
+        departure::blame_for_stall(view, &mut verdict);
     }
     verdict.evidence.push(format!("no collective moved for {}", Short(still)));
     verdict.evidence.extend(waiting().map(|Member { seen, at, .. }| match at.kind {

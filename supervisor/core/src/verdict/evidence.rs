@@ -104,7 +104,7 @@ fn address<'a>(view: &JobView<'a>, seen: SeenRank) -> &'a str {
 }
 
 /// Adds the ranks' notes, with the culprits' first. Notes that several ranks share appear once.
-fn attach_notes(view: &JobView, verdict: &mut Verdict) {
+pub(super) fn attach_notes(view: &JobView, verdict: &mut Verdict) {
     let mut authors = BTreeMap::<&[String], Vec<Rank>>::new();
     for seen in view.known().filter(|seen| !seen.process.notes.is_empty()) {
         authors.entry(&seen.process.notes).or_default().push(seen.rank);

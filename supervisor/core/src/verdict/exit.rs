@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use super::{Failure, JobView, SeenRank, Verdict, frozen};
+use super::{Failure, JobView, SeenRank, Verdict, departure, frozen};
 use crate::signal::{Ending, Exit};
 use crate::{Kind, Phase};
 
@@ -29,13 +29,20 @@ pub(super) fn exited(view: &JobView) -> Option<Verdict> {
         frozen.evidence.extend(failures.iter().filter(ends_the_epoch).map(Failure::as_victim));
         return Some(frozen);
     }
-    // A rank that fails may close its connections well before its process ends.
+    let verdict = blame_failures(&failures)?;
     let certain = || failures.iter().filter(|it| it.is_certain());
-    let has_failed = |seen: SeenRank| certain().any(|it| it.rank.rank == Some(seen.rank));
-    let awaits_culprit = certain().all(Failure::complains_of_a_peer)
-        && view.known().any(|seen| seen.process.is_alive() && !has_failed(seen))
-        && age < MAX_TEARDOWN;
-    blame_failures(&failures).filter(|_| !awaits_culprit)
+    if !certain().all(Failure::complains_of_a_peer) {
+        return Some(verdict);
+    }
+    // A rank that fails may close its connections well before its process ends.
+    let has_failed = |rank| certain().any(|it| it.rank.rank == rank);
+    let may_be_dying = |seen: SeenRank| seen.process.is_alive() && !has_failed(Some(seen.rank));
+    if age < MAX_TEARDOWN && view.known().any(may_be_dying) {
+        return None;
+    }
+    let blames_a_victim = has_failed(verdict.culprits[0].rank);
+    let cause = blames_a_victim.then(|| departure::blame_for_failures(view, &failures, age));
+    cause.flatten().or(Some(verdict))
 }
 
 fn failure<'a>(view: &JobView<'a>, seen: SeenRank<'a>) -> Option<Failure> {
@@ -64,8 +71,12 @@ pub(crate) fn blame_failures(failures: &[Failure]) -> Option<Verdict> {
     for failure in &culprits {
         verdict.blame(failure.culprit(), failure.detail());
     }
-    let victims = victims.iter().filter(|it| it.is_certain()).map(|it| it.as_victim());
-    verdict.evidence.extend(culprits[0].evidence(victims));
+    let victims = || victims.iter().filter(|it| it.is_certain());
+    // A rank that exits with code 0 has no error to show, so its first victim's is shown.
+    let complaint = victims().find_map(|it| it.complaint()).filter(|_| culprits[0].has_left());
+    verdict
+        .evidence
+        .extend(culprits[0].evidence(victims().map(|it| it.as_victim()).chain(complaint)));
     Some(verdict)
 }
 

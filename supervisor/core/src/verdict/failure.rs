@@ -67,6 +67,24 @@ impl Failure {
             && (self.diagnosis.lost_a_peer || is_undiagnosed && last_lines.any(complains))
     }
 
+    /// Whether the peer that the rank complains of may be another rank. Python raises these two
+    /// exceptions only for the script's own connections, such as an upload's.
+    pub fn may_have_lost_a_rank(&self) -> bool {
+        let is_pythons =
+            |it: &String| it.contains("ConnectionResetError") || it.contains("BrokenPipeError");
+        self.complains_of_a_peer() && !self.diagnosis.errors.first().is_some_and(is_pythons)
+    }
+
+    /// Whether the rank exited with code 0, and lost no child.
+    pub fn has_left(&self) -> bool {
+        self.child.is_none() && self.exit.as_ref().is_some_and(|exit| exit.how == Ending::SUCCESS)
+    }
+
+    /// A victim's root error, as a line of evidence.
+    pub fn complaint(&self) -> Option<String> {
+        Some(format!("rank {}: {}", self.rank.rank?, self.diagnosis.errors.first()?))
+    }
+
     /// Whether the child that this rank has outlived so far may be why `other` failed. Healthy
     /// programs lose children too, so that takes a failure with no explanation of its own.
     pub fn may_explain(&self, other: &Self) -> bool {
@@ -74,13 +92,11 @@ impl Failure {
             .child
             .as_ref()
             .is_some_and(|child| child.has_raised || matches!(child.how, Some(Ending::Signal(_))));
-        let has_left = other.child.is_none()
-            && other.exit.as_ref().is_some_and(|exit| exit.how == Ending::SUCCESS);
         let repeats_my_error =
             self.child.as_ref().is_some_and(|child| child.has_raised) && self.age() > other.age();
         !other.was_killed()
             && (!other.diagnosis.has_own_error || repeats_my_error)
-            && (is_telling || has_left || other.complains_of_a_peer())
+            && (is_telling || other.has_left() || other.complains_of_a_peer())
     }
 
     /// The rank, with the child that failed.

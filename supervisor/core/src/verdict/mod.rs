@@ -4,6 +4,7 @@
 
 mod alarm;
 mod collective;
+mod departure;
 mod evidence;
 mod exit;
 mod failure;
@@ -12,6 +13,7 @@ mod idle;
 mod link;
 mod mismatch;
 mod node;
+mod notes;
 mod ras;
 mod start;
 mod waits;

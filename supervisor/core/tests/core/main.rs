@@ -2,6 +2,7 @@
 
 mod blame;
 mod child_processes;
+mod departures;
 mod evidence;
 mod harness;
 mod history;

@@ -68,9 +68,11 @@ impl ManagedProcess {
         let is_about_child =
             child.is_some_and(|it| !it.has_raised && it.at.elapsed() > age(output.began));
         let has_failed = child.is_some() || exit.is_some();
+        // A rank that still lives may be cleaning up after its exception.
+        let has_raised = output.raiser.is_some() || output.has_own_error && is_recent;
         let copy = |lines: &[String], is_wanted| if is_wanted { lines.into() } else { Vec::new() };
         let diagnosis = pb::Diagnosis {
-            errors: copy(&output.errors, is_shown && (has_failed || output.raiser.is_some())),
+            errors: copy(&output.errors, is_shown && (has_failed || has_raised)),
             context: copy(&output.context, is_recent && has_failed),
             findings: copy(&output.findings, has_failed),
             has_own_error: output.has_own_error && (is_recent || !has_failed),

@@ -12,6 +12,9 @@ import traceback
 from types import CodeType, FrameType
 
 _MAX_FRAMES_SHOWN = 12
+_MAX_MESSAGE_LINES = 4
+#: A chain of exceptions may be a loop.
+_MAX_EXCEPTIONS_FOLLOWED = 16
 #: Code that may take long without using the processor: it waits for a compiler, or for storage.
 _LONG_WORK = (
     "/torch/_dynamo/convert_frame.py",
@@ -34,10 +37,34 @@ def is_at_long_work(thread: int) -> bool:
 def describe_stack(thread: int) -> list[str]:
     frame = sys._current_frames().get(thread)
     lines = [f"Python stack at {time.strftime('%H:%M:%SZ', time.gmtime())}, innermost last:"]
-    for it in traceback.extract_stack(frame, _MAX_FRAMES_SHOWN) if frame else ():
-        file = it.filename.rpartition("/site-packages/")[2]
-        lines.append(f"  {file}:{it.lineno} in {it.name}: {it.line}")
-    return lines
+    frames = traceback.extract_stack(frame, _MAX_FRAMES_SHOWN) if frame else ()
+    return [*lines, *(f"  {_describe_frame(it)}" for it in frames)]
+
+
+def describe_exception(thread: int) -> list[str]:
+    """The first of the exceptions that a thread is handling, as in a `finally`.
+
+    It needs Python 3.10. The controller looks for the words that the first line starts with.
+    """
+    handled = getattr(sys, "_current_exceptions", dict)().get(thread)
+    error = handled[1] if isinstance(handled, tuple) else handled
+    if not isinstance(error, Exception):
+        return []
+    for _ in range(_MAX_EXCEPTIONS_FOLLOWED):
+        if error.__context__ is not None and not error.__suppress_context__:
+            error = error.__context__
+    first, *rest = "".join(traceback.format_exception_only(type(error), error)).splitlines()
+    raised_at = traceback.extract_tb(error.__traceback__, -1)
+    return [
+        f"is handling an exception: {first}",
+        *(f"  {line}" for line in rest[:_MAX_MESSAGE_LINES]),
+        *(f"  raised at {_describe_frame(it)}" for it in raised_at),
+    ]
+
+
+def _describe_frame(frame: traceback.FrameSummary) -> str:
+    file = frame.filename.rpartition("/site-packages/")[2]
+    return f"{file}:{frame.lineno} in {frame.name}: {frame.line}"
 
 
 def awaiting_gloo_message() -> set[int]:

@@ -107,7 +107,8 @@ class Watcher:
         if needs_entries or now - self._noted_at >= _NOTE_EVERY:
             self._noted_at = now
             lines = [*threads.describe_stack(self._main_thread), *_describe_collectives(groups)]
-            self._note([*lines, "waits for a message"] if awaits_message else lines)
+            lines += ["waits for a message"] if awaits_message else []
+            self._note([*lines, *threads.describe_exception(self._main_thread)])
 
     def _poll_at_exit(self, recorder: Recorder) -> None:
         recorder.read_totals(0.0)

@@ -1,0 +1,18 @@
+//! Reads the lines of a rank's notes in which the Python hook says what the script is doing.
+//!
+//! `ringkeeper_hook/threads.py` writes these lines.
+
+use crate::signal::{LOST_PEER_PHRASES, Process};
+
+const HANDLING: &str = "is handling an exception: ";
+
+/// The exception that the script is handling. Python prints it only once its `finally` has ended.
+pub(super) fn exception(process: &Process) -> Option<&str> {
+    process.notes.iter().find_map(|line| line.strip_prefix(HANDLING))
+}
+
+/// Whether that exception says that a peer went away.
+pub(super) fn has_lost_a_peer(process: &Process) -> bool {
+    let mut lines = process.notes.iter().skip_while(|line| !line.starts_with(HANDLING));
+    lines.any(|line| LOST_PEER_PHRASES.iter().any(|it| line.contains(it)))
+}
