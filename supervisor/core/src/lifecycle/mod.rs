@@ -18,7 +18,7 @@ use crate::job::Plan;
 use crate::nodes::Nodes;
 use crate::signal::{self, Report};
 use crate::straggler::StragglerDetector;
-use crate::verdict::{JobView, RasPlanner};
+use crate::verdict::{JobView, RasPlanner, RendezvousTimer};
 use crate::{Epoch, Incident, Job, NodeName, Now, Outcome, Phase, RunId};
 
 /// How many incidents a run keeps open. Older ones stay on record as never recovered.
@@ -36,6 +36,7 @@ pub(crate) struct JobTracker {
     /// When waits began to count: at the phase's start, or when a hold or a declared wait ended.
     timers_began: Duration,
     broken_since: Option<Duration>,
+    rendezvous: RendezvousTimer,
     /// When the first of the faults that are being given time to clear began.
     wait_began: Option<Duration>,
     /// When such faults last cleared.
@@ -86,6 +87,7 @@ impl JobTracker {
             watched: now - self.timers_began,
             since_progress: now - self.progressed_at.max(self.timers_began),
             broken_for,
+            rendezvous_for: self.rendezvous.waited(now),
             stall,
             looks_ahead: false,
         }
@@ -204,7 +206,8 @@ impl Reconciler<'_> {
         if self.tracker.hold_left(self.job, self.now.steady).is_none() {
             self.job.hold = None;
         }
-        let view = self.view();
+        let view = self.tracker.view(self.job, self.nodes, self.now.steady);
+        self.tracker.rendezvous.follow(&view);
         let is_broken = view.known().any(|it| view.sdk(it).is_some_and(|it| it.breakage.is_some()));
         let is_excused = view.waiting_for().is_some() || self.job.hold.is_some();
         if is_broken {

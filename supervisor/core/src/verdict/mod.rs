@@ -15,6 +15,7 @@ mod mismatch;
 mod node;
 mod notes;
 mod ras;
+mod rendezvous;
 mod start;
 mod waits;
 
@@ -29,6 +30,7 @@ pub(crate) use idle::is_busy_without_progress;
 pub(crate) use node::unreachable;
 pub(crate) use ras::RasPlanner;
 pub use ras::RasQuery;
+pub(crate) use rendezvous::RendezvousTimer;
 pub(crate) use start::not_started;
 
 use crate::job::Assignment;
@@ -91,6 +93,8 @@ pub(crate) struct JobView<'a> {
     pub since_progress: Duration,
     /// The time since a rank first said that the ring broke.
     pub broken_for: Option<Duration>,
+    /// How long ranks have waited in `init_process_group` with no other arriving.
+    pub rendezvous_for: Option<Duration>,
     /// What the gateway says of this epoch's engine.
     pub stall: Option<Stall>,
     /// Whether the timeouts of hangs are cut short, to find a verdict that is about to come.
@@ -127,6 +131,7 @@ impl<'a> JobView<'a> {
             node::abandoned,
             mismatch::incompatible,
             mismatch::diverged,
+            rendezvous::stuck,
             collective::stuck,
             collective::will_not_abort,
             collective::stalled,

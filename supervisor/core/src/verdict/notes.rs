@@ -1,10 +1,18 @@
 //! Reads the lines of a rank's notes in which the Python hook says what the script is doing.
 //!
-//! `ringkeeper_hook/threads.py` writes these lines.
+//! `ringkeeper_hook/watcher.py` writes the notes.
 
 use crate::signal::{LOST_PEER_PHRASES, Process};
 
 const HANDLING: &str = "is handling an exception: ";
+const IN_RENDEZVOUS: &str = "waits in init_process_group";
+
+/// Whether the script waits for its peers to make their first process group with it.
+pub(super) fn is_in_rendezvous(process: &Process) -> bool {
+    process.is_alive()
+        && process.counters.is_empty()
+        && process.notes.iter().any(|it| it == IN_RENDEZVOUS)
+}
 
 /// The exception that the script is handling. Python prints it only once its `finally` has ended.
 pub(super) fn exception(process: &Process) -> Option<&str> {

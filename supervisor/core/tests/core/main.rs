@@ -15,6 +15,7 @@ mod patience;
 mod persistent_roles;
 mod quarantine;
 mod ras;
+mod rendezvous;
 mod restart_budget;
 mod roles;
 mod signals;

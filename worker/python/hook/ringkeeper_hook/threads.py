@@ -34,6 +34,14 @@ def is_at_long_work(thread: int) -> bool:
     return any(part in it.f_code.co_filename for it, _ in frames for part in _LONG_WORK)
 
 
+def is_in_rendezvous(thread: int) -> bool:
+    codes = (it.f_code for it, _ in traceback.walk_stack(sys._current_frames().get(thread)))
+    return any(
+        it.co_name == "init_process_group" and "/torch/distributed/" in it.co_filename
+        for it in codes
+    )
+
+
 def describe_stack(thread: int) -> list[str]:
     frame = sys._current_frames().get(thread)
     lines = [f"Python stack at {time.strftime('%H:%M:%SZ', time.gmtime())}, innermost last:"]
@@ -46,7 +54,7 @@ def describe_exception(thread: int) -> list[str]:
 
     It needs Python 3.10. The controller looks for the words that the first line starts with.
     """
-    handled = getattr(sys, "_current_exceptions", dict)().get(thread)
+    handled: object = sys._current_exceptions().get(thread) if sys.version_info >= (3, 10) else None
     error = handled[1] if isinstance(handled, tuple) else handled
     if not isinstance(error, Exception):
         return []

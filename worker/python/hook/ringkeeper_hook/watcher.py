@@ -37,6 +37,7 @@ class Watcher:
         self._reported_unseen: set[str] = set()
         self._recorder: Recorder | None = None
         self._noted_at = 0.0
+        self._is_in_rendezvous = False
         self._lock = _thread.allocate_lock()
         self._has_stopped = False
 
@@ -50,33 +51,37 @@ class Watcher:
         while not self._has_stopped:
             time.sleep(_CONFIRM_AFTER if is_confirming else _POLL_EVERY)
             with self._lock:
-                self._run_guarded(self._poll)
+                self._run_guarded(self._poll, self._poll_before_init)
             groups = self._recorder.groups if self._recorder else []
             is_confirming = not is_confirming and any(it.may_be_waiting for it in groups)
 
     def _stop(self) -> None:
         """Stops polling at exit. A thread that is inside torch at shutdown aborts the process."""
         if os.getpid() == self._pid and self._lock.acquire(timeout=5):
-            self._run_guarded(self._poll_at_exit)
+            self._run_guarded(self._poll_at_exit, self._withdraw)
             self._has_stopped = True
             self._lock.release()
 
-    def _run_guarded(self, poll: Callable[[Recorder], None]) -> None:
+    def _run_guarded(self, poll: Callable[[Recorder], None], otherwise: Callable[[], None]) -> None:
+        """Calls `poll` once the script has made a process group, and `otherwise` until then."""
         torch = sys.modules.get("torch")
         if self._has_stopped or not torch:
             return
         try:
             distributed = sys.modules.get("torch.distributed")
             if not self._recorder and getattr(distributed, "is_initialized", bool)():
-                self._recorder = Recorder(torch)
+                self._recorder, self._noted_at = Recorder(torch), 0.0
             if self._recorder:
                 poll(self._recorder)
                 self._report_unseen(self._recorder, torch.__version__)
+            else:
+                otherwise()
         except Exception as error:
             self._has_stopped = True
-            self._page.clear()
+            self._withdraw()
+            version = getattr(torch, "__version__", "of this version")
             sys.stderr.write(
-                f"ringkeeper: the Python hook does not know torch {torch.__version__}, and steps "
+                f"ringkeeper: the Python hook does not know torch {version}, and steps "
                 f"aside ({error!r}). Exits and freezes are still seen, but a stuck rank is not.\n"
             )
 
@@ -88,6 +93,21 @@ class Watcher:
                 f"torch {version}, so it cannot name a rank that is stuck there. It reads gloo and "
                 "NCCL outside CUDA graphs, and needs TORCH_FR_BUFFER_SIZE to be above 0.\n"
             )
+
+    def _withdraw(self) -> None:
+        """Takes back all that the hook has said, since nothing will keep it true."""
+        self._page.clear()
+        self._note([])
+
+    def _poll_before_init(self) -> None:
+        now, is_waiting = time.monotonic(), threads.is_in_rendezvous(self._main_thread)
+        self._page.set_busy(threads.is_at_long_work(self._main_thread))
+        if is_waiting != self._is_in_rendezvous or now - self._noted_at >= _NOTE_EVERY:
+            self._is_in_rendezvous, self._noted_at = is_waiting, now
+            lines = threads.describe_stack(self._main_thread)
+            # The controller looks for this line.
+            lines += ["waits in init_process_group"] if is_waiting else []
+            self._note([*lines, *threads.describe_exception(self._main_thread)])
 
     def _poll(self, recorder: Recorder) -> None:
         now = time.monotonic()
