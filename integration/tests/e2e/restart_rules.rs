@@ -68,6 +68,16 @@ fn a_persistent_role_outlives_its_engine_and_is_replaced_when_it_is_killed() {
 }
 
 #[test]
+fn a_lone_rank_that_hangs_after_some_steps_is_restarted() {
+    let lab = Lab::new();
+    let command = "['test-rank', '--fault', 'hang', '--at', '20', '--once', 'hung']";
+    let _up = lab.up(&format!("command = {command}\ntimeouts.idle = '3s'"));
+    let incident = await_recovery(&lab);
+    assert_eq!((incident.blame(), incident.restarted), (("job-stalled", vec![]), Some(true)));
+    assert!(incident.evidence[0].contains("`timeouts.idle`"), "{incident:?}");
+}
+
+#[test]
 fn a_drill_ends_a_pause_within_the_patience_and_holds_other_faults_past_it() {
     let lab = Lab::new();
     lab.write("job.toml", "command = ['test-rank']\nnodes = 2\nrestart.patience = '8s'");

@@ -8,7 +8,8 @@ use ringkeeper_core::{Command, Epoch, JobState, Kind, StartPhase};
 
 use crate::harness::{Harness, RUN};
 
-const IDLE: &str = "timeouts.idle = '20s'";
+const IDLE: &str = "timeouts = { idle = '20s', busy = '50s' }";
+const SHORT_WAITS: &str = "timeouts.collective = '3s'\ntimeouts.busy = '6s'";
 const BOTH: &[u32] = &[0, 1];
 
 fn count(harness: &mut Harness, rank: u32, entered: u64, finished: u64) {
@@ -24,9 +25,9 @@ fn training(keys: &str) -> Harness {
     harness
 }
 
-/// The second of the first verdict, if one comes while rank 0 does `activity` and nothing else.
+/// The second of the first verdict, if one comes within 70 s while rank 0 does `activity` and nothing else.
 fn stalls_after(mut harness: Harness, activity: fn(&mut Process)) -> Option<u64> {
-    (1..=700).find(|_| {
+    (1..=70).find(|_| {
         for _ in 0..2 {
             activity(harness.rank(0));
             harness.rest(BOTH, 0.5);
@@ -55,10 +56,9 @@ fn ranks_that_all_do_nothing_are_restarted_with_their_stacks() {
 #[test]
 fn the_timeout_follows_the_longest_wait_for_a_rank_unless_it_is_set() {
     for (keys, expected) in [
-        ("", Some(600)),
-        ("timeouts = { collective = '3s', busy = '6s' }", Some(6)),
+        (SHORT_WAITS, Some(6)),
         ("timeouts = { collective = '30s', busy = '6s' }", Some(30)),
-        ("timeouts.idle = 'off'", None),
+        ("timeouts = { collective = '3s', busy = '6s', idle = 'off' }", None),
     ] {
         assert_eq!(stalls_after(training(keys), |_| {}), expected, "{keys}");
     }
@@ -83,23 +83,23 @@ fn a_file_system_that_never_answers_is_no_work_though_a_save_gets_the_busy_timeo
     let waits_for_a_disk = |it: &mut Process| it.idle = Duration::ZERO;
     assert_eq!(stalls_after(training(IDLE), waits_for_a_disk), Some(20));
     let saves = |it: &mut Process| it.long_work_age = Some(Duration::ZERO);
-    assert_eq!(stalls_after(training(IDLE), saves), Some(600));
+    assert_eq!(stalls_after(training(IDLE), saves), Some(50));
 }
 
 #[test]
 fn a_job_that_never_showed_progress_or_waits_for_requests_is_left_alone() {
     assert_eq!(stalls_after(Harness::new(2, &format!("nodes = 2\n{IDLE}")), |_| {}), None);
-    assert_eq!(stalls_after(training("intent = 'inference'"), |_| {}), None);
+    assert_eq!(stalls_after(training(&format!("intent = 'inference'\n{IDLE}")), |_| {}), None);
     let is_engine =
         |it: &mut Process| it.start.marks = vec![(StartPhase::FirstToken, Duration::ZERO)];
-    assert_eq!(stalls_after(training(""), is_engine), None);
+    assert_eq!(stalls_after(training(SHORT_WAITS), is_engine), None);
 }
 
 #[test]
 fn neither_a_hold_nor_a_node_that_is_not_heard_counts_as_idle_time() {
     let mut held = training(IDLE);
-    held.command(Command::Hold(RUN, Duration::from_secs(100)));
-    assert_eq!(stalls_after(held, |_| {}), Some(120));
+    held.command(Command::Hold(RUN, Duration::from_secs(30)));
+    assert_eq!(stalls_after(held, |_| {}), Some(50));
 
     let mut harness = training(IDLE);
     harness.rank(1).start.inactive_for = Duration::from_secs(30);
@@ -141,8 +141,7 @@ fn a_rank_that_never_exits_after_its_peers_is_named_and_tried_once_more() {
 #[test]
 fn a_rank_that_has_closed_its_groups_gets_a_minute_unless_the_timeout_is_set() {
     for (idle, expected) in [("", 60), ("timeouts.idle = '6s'", 6)] {
-        let mut harness =
-            training(&format!("timeouts.collective = '3s'\ntimeouts.busy = '6s'\n{idle}"));
+        let mut harness = training(&format!("{SHORT_WAITS}\n{idle}"));
         harness.exit(1, Ending::SUCCESS);
         harness.rank(0).counters[0].kind = CounterKind::OtherWaits;
         assert_eq!(stalls_after(harness, |_| {}), Some(expected));

@@ -34,9 +34,10 @@ class Page:
     def count(self, kind: int, communicator: int, entered: int, finished: int) -> bool:
         """Publishes a communicator's counts. Returns False if no slot is free."""
         slot = self._slots.get(communicator) or self._take(kind, communicator)
-        if slot:
-            self._words[slot + _ENTERED] = entered
-            self._words[slot + _FINISHED] = finished
+        for word, count in ((_ENTERED, entered), (_FINISHED, finished)):
+            # In a container the page is a file, and any write counts as the rank's own I/O.
+            if slot and self._words[slot + word] != count:
+                self._words[slot + word] = count
         return bool(slot)
 
     def forget(self, communicator: int) -> None:

@@ -11,6 +11,7 @@ import time
 import traceback
 from types import CodeType, FrameType
 
+STACK_HEADING = "Python stack at"
 _MAX_FRAMES_SHOWN = 12
 _MAX_MESSAGE_LINES = 4
 #: A chain of exceptions may be a loop.
@@ -44,7 +45,7 @@ def is_in_rendezvous(thread: int) -> bool:
 
 def describe_stack(thread: int) -> list[str]:
     frame = sys._current_frames().get(thread)
-    lines = [f"Python stack at {time.strftime('%H:%M:%SZ', time.gmtime())}, innermost last:"]
+    lines = [f"{STACK_HEADING} {time.strftime('%H:%M:%SZ', time.gmtime())}, innermost last:"]
     frames = traceback.extract_stack(frame, _MAX_FRAMES_SHOWN) if frame else ()
     return [*lines, *(f"  {_describe_frame(it)}" for it in frames)]
 

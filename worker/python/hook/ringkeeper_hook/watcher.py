@@ -37,6 +37,7 @@ class Watcher:
         self._reported_unseen: set[str] = set()
         self._recorder: Recorder | None = None
         self._noted_at = 0.0
+        self._noted: list[str] = []
         self._is_in_rendezvous = False
         self._lock = _thread.allocate_lock()
         self._has_stopped = False
@@ -166,7 +167,9 @@ class Watcher:
         self._counted = counted
 
     def _note(self, lines: list[str]) -> None:
-        if not self._notes:
+        # Writing counts as the rank's own I/O, so notes that differ only in time are kept.
+        content = [line for line in lines if not line.startswith(threads.STACK_HEADING)]
+        if not self._notes or content == self._noted:
             return
         text = "".join(f"{line[:200]}\n" for line in lines).encode(errors="replace")
         try:
@@ -174,6 +177,7 @@ class Watcher:
             with open(os.open(self._notes, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.write(text)
                 file.truncate()
+            self._noted = content
         except OSError:
             pass  # A full disk costs the evidence, and nothing else.
 
