@@ -327,6 +327,7 @@ impl Cluster {
         let Some(mut job) = self.draft.remove(&run) else { return };
         act(&mut Reconciler {
             now: self.now,
+            since_pause: self.clock.since_pause(),
             job: &mut job,
             tracker: self.trackers.entry(run).or_default(),
             incidents: &mut self.incidents,

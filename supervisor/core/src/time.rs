@@ -40,6 +40,7 @@ impl fmt::Display for WallTime {
 pub(crate) struct PauseAwareClock {
     last_reading: Option<Duration>,
     elapsed: Duration,
+    resumed_at: Option<Duration>,
 }
 
 impl PauseAwareClock {
@@ -47,7 +48,15 @@ impl PauseAwareClock {
         let gap = now.steady.saturating_sub(self.last_reading.unwrap_or(now.steady));
         self.last_reading = Some(now.steady);
         self.elapsed += gap.min(MAX_CLOCK_STEP);
+        if gap > 2 * MAX_CLOCK_STEP {
+            self.resumed_at = Some(self.elapsed);
+        }
         Now { steady: self.elapsed, wall: now.wall }
+    }
+
+    /// The time since the end of the last pause that was long enough to make reports stale.
+    pub fn since_pause(&self) -> Option<Duration> {
+        self.resumed_at.map(|at| self.elapsed - at)
     }
 }
 

@@ -129,3 +129,17 @@ fn a_late_report_of_a_dead_daemon_does_not_have_its_ranks_started_again() -> Out
     }
     world.heal()
 }
+
+#[test]
+fn a_daemon_that_dies_while_the_controller_is_paused_is_no_cut_link() -> Outcome {
+    let mut world = world(3, "nodes = 3\ntimeouts.silent = '2s'");
+    world.settle()?;
+    world.run_for(ms(3000))?;
+    world.forbid_restarts();
+
+    world.inject(Fault::PauseController(0), ms(3000));
+    world.run_for(ms(300))?;
+    world.inject(Fault::CrashDaemon(2), ms(3200));
+    world.run_for(ms(6000))?;
+    world.heal()
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Reconciler;
 use crate::job::SetupHook;
 use crate::signal::Process;
-use crate::{Part, Phase};
+use crate::{Kind, Part, Phase};
 
 impl Reconciler<'_> {
     pub(super) fn first_phase(&self) -> Phase {
@@ -35,11 +35,44 @@ impl Reconciler<'_> {
         let was_ended =
             |hook| process(&hook).is_some_and(|it| !it.is_alive() && !it.has_succeeded());
         if self.job.hold.is_none() && self.job.hooks().any(was_ended) {
-            let (uses_sdk, persistent) = (self.job.uses_sdk, self.job.persistent_ranks());
-            self.replan(|rank| uses_sdk || persistent.contains(&rank), Duration::ZERO);
+            self.start_again();
         } else if self.first_phase() == Phase::Launching {
             self.enter(Phase::Launching);
         }
+    }
+
+    /// Starts again, with no incident, if a node's daemon was replaced before it had launched its
+    /// ranks. Returns whether it did. A daemon that dies at each launch gets this only once.
+    pub(super) fn repeat_missed_launch(&mut self) -> bool {
+        if !matches!(self.job.phase, Phase::BackingOff(_) | Phase::Preparing | Phase::Launching) {
+            return false;
+        }
+        let view = self.tracker.view(self.job, self.nodes, self.now.steady);
+        let started = view.known().filter(|seen| seen.process.pid.is_some());
+        self.tracker.launched.extend(started.map(|seen| seen.rank));
+
+        let (job, tracker) = (&self.job, &self.tracker);
+        // Only the controller that began the epoch knows what has been launched in it.
+        let may_repeat =
+            tracker.epoch_began.is_some() && !tracker.has_repeated_launch && job.awaited.is_empty();
+        let is_forgotten = |rank, it| self.nodes.has_forgotten(it, job.slot(Part::Rank(rank), it));
+        let forgotten = job.ranks().filter(|(rank, it)| is_forgotten(*rank, it));
+        let were_missed = forgotten
+            .map(|(rank, it)| it.launch == job.epoch.0 && !tracker.launched.contains(&rank));
+        // A rank that has exited is judged first, or the new epoch would hide its fault.
+        let is_the_verdict = || view.judge().is_some_and(|it| it.kind == Kind::NodeLost);
+        if !may_repeat || were_missed.min() != Some(true) || !is_the_verdict() {
+            return false;
+        }
+        self.tracker.has_repeated_launch = true;
+        self.start_again();
+        true
+    }
+
+    /// Begins a new epoch for a start that no fault has ended.
+    fn start_again(&mut self) {
+        let (uses_sdk, persistent) = (self.job.uses_sdk, self.job.persistent_ranks());
+        self.replan(|rank| uses_sdk || persistent.contains(&rank), Duration::ZERO);
     }
 
     pub(super) fn await_ranks(&mut self) {

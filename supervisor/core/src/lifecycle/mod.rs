@@ -8,7 +8,7 @@ mod patience;
 mod progress;
 mod replan;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use crate::nodes::Nodes;
 use crate::signal::{self, Report};
 use crate::straggler::StragglerDetector;
 use crate::verdict::{JobView, RasPlanner, RendezvousTimer};
-use crate::{Epoch, Incident, Job, NodeName, Now, Outcome, Phase, RunId};
+use crate::{Epoch, Incident, Job, NodeName, Now, Outcome, Phase, Rank, RunId};
 
 /// How many incidents a run keeps open. Older ones stay on record as never recovered.
 const MAX_OPEN: usize = 32;
@@ -32,6 +32,10 @@ pub(crate) struct JobTracker {
     pub ras: RasPlanner,
     /// When the epoch began, if this controller began it.
     epoch_began: Option<Duration>,
+    /// The ranks that have been seen with a process in this epoch.
+    launched: BTreeSet<Rank>,
+    /// Whether a launch that a node missed has been repeated since the job last ran.
+    has_repeated_launch: bool,
     phase_began: Duration,
     /// When waits began to count: at the phase's start, or when a hold or a declared wait ended.
     timers_began: Duration,
@@ -97,6 +101,8 @@ impl JobTracker {
 /// Borrows all that is needed to move one job on by one step.
 pub(crate) struct Reconciler<'a> {
     pub now: Now,
+    /// The time since the controller's own last pause ended.
+    pub since_pause: Option<Duration>,
     pub job: &'a mut Job,
     pub tracker: &'a mut JobTracker,
     pub incidents: &'a mut PendingIncidents,
@@ -178,7 +184,7 @@ impl Reconciler<'_> {
             self.notice_clearing();
             return self.advance();
         }
-        if self.merge_abandonments() {
+        if self.merge_abandonments() || self.repeat_missed_launch() {
             return;
         }
         if let Some(verdict) = self.apply_patience(self.view().judge()) {
@@ -240,6 +246,7 @@ impl Reconciler<'_> {
 
     fn run(&mut self) {
         self.record_start();
+        self.tracker.has_repeated_launch = false;
         self.enter(Phase::Running);
         // The start of a job that shows steps or collectives ends only at the first of them.
         if self.job.spec.serve.is_some() || self.job.progress_epoch == Epoch(0) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::Reconciler;
 use crate::jitter::JitterDetector;
-use crate::nodes::MAX_REPORT_AGE;
+use crate::nodes::{MAX_REPORT_AGE, MAX_SKEW};
 use crate::straggler::StragglerDetector;
 use crate::verdict::{SeenRank, Verdict};
 use crate::{Culprit, Incident, IncidentOutcome, Kind, Part, Phase, Short};
@@ -18,7 +18,13 @@ impl Reconciler<'_> {
     pub(super) fn apply_patience(&mut self, verdict: Option<Verdict>) -> Option<Verdict> {
         let is_waiting = !self.job.awaited.is_empty();
         let has_just_cleared = self.has_cleared_within(MAX_REPORT_AGE);
+        let has_just_resumed = self.since_pause.is_some_and(|it| it < MAX_REPORT_AGE + MAX_SKEW);
         match verdict {
+            // A daemon that died while the controller was paused still seems to be heard, and its
+            // peers' reports then make a dead link of it.
+            Some(verdict) if verdict.kind == Kind::LinkDown && has_just_resumed && !is_waiting => {
+                None
+            }
             // A report that was on its way may still tell of the silence that has just ended.
             Some(verdict) if verdict.kind == Kind::LinkDown && has_just_cleared => None,
             Some(verdict) if can_clear(verdict.kind) && self.is_intact() => self.wait_for(verdict),

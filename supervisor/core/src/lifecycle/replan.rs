@@ -84,6 +84,7 @@ impl Reconciler<'_> {
         self.tracker.epoch_began = Some(self.now.steady);
         self.tracker.broken_since = None;
         self.tracker.collectives = 0;
+        self.tracker.launched.clear();
         self.tracker.could_grow_since = None;
         self.tracker.jitter = JitterDetector::default();
         self.tracker.stragglers = StragglerDetector::default();

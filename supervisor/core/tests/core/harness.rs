@@ -130,6 +130,13 @@ impl Harness {
         self.has_controller = false;
     }
 
+    /// Passes time in which the controller is stopped.
+    pub fn pause_controller(&mut self, seconds: f64) {
+        self.has_controller = false;
+        self.advance(seconds);
+        self.has_controller = true;
+    }
+
     /// Starts a controller that knows only what the store holds.
     pub fn start_controller(&mut self) {
         (self.cluster, self.has_controller) = (Cluster::new(self.stored.clone()), true);

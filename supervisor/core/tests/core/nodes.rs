@@ -53,6 +53,41 @@ fn the_controllers_own_pause_counts_against_no_node() {
 }
 
 #[test]
+fn a_daemon_that_dies_while_the_controller_is_paused_is_no_cut_link_but_a_cut_still_is() {
+    for (has_died, expected) in [(true, vec![]), (false, vec![(Kind::LinkDown, vec![2])])] {
+        let mut harness = Harness::new(3, "nodes = 3");
+        harness.advance(10.0);
+        harness.cut.extend([(2, 0), (2, 1)]);
+        harness.unheard.extend(has_died.then_some(2));
+        harness.pause_controller(5.0);
+        harness.advance(1.5);
+        harness.nodes[2].incarnation += u64::from(has_died);
+        harness.heal();
+        harness.advance(5.0);
+        assert_eq!(harness.blames(), expected);
+    }
+}
+
+#[test]
+fn a_daemon_that_is_replaced_before_it_has_launched_is_no_lost_node_unless_that_recurs() {
+    for (replacements, lost) in [(1, 0), (2, 1)] {
+        let mut harness = Harness::new(2, "nodes = 2");
+        harness.unheard.insert(1);
+        harness.exit(0, Ending::Signal(9));
+        for _ in 0..replacements {
+            harness.advance(0.2);
+            harness.nodes[1].incarnation += 1;
+            harness.report(1);
+        }
+        harness.heal();
+        harness.advance(2.0);
+        let kinds: Vec<_> = harness.blames().into_iter().map(|(kind, _)| kind).collect();
+        assert_eq!(kinds, [vec![Kind::RankExited], vec![Kind::NodeLost; lost]].concat());
+        assert_eq!(harness.job().state, JobState::Running);
+    }
+}
+
+#[test]
 fn ranks_that_their_node_ended_as_the_controller_returned_make_no_second_incident() {
     let mut harness = Harness::new(3, "nodes = 3");
     for rank in 0..3 {
