@@ -200,6 +200,10 @@ pub enum Kind {
     Straggler,
     /// A pause that cleared before its timeout.
     Jitter,
+    /// An engine lives, but answers every request with garbage.
+    EngineCorrupt,
+    /// A gateway died, froze or cannot start again. The ranks go on.
+    GatewayFailed,
 }
 
 impl fmt::Display for Culprit {

@@ -35,7 +35,8 @@ fn the_names_are_those_of_the_release() {
     assert_eq!(
         names::<Kind>(),
         "rank-exited rank-frozen rank-stuck mismatch node-lost link-down gpu-fault \
-         memory-pressure job-stalled start-failed unreachable straggler jitter"
+         memory-pressure job-stalled start-failed unreachable straggler jitter \
+         engine-corrupt gateway-failed"
     );
 }
 
