@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use ringkeeper_client::HasState;
-use ringkeeper_core::JobState;
 use ringkeeper_core::spec::JobSpec;
+use ringkeeper_core::{JobState, RESTART_PROGRESS_MARGIN};
 use ringkeeper_host::Home;
 use ringkeeper_proto::fault::FaultRequest;
 use ringkeeper_proto::fault::fault_event::Kind as FaultEvent;
@@ -287,7 +287,10 @@ impl TrialRunner<'_> {
         }
         if !self.observer.read(|view| sees_progress(self.home, view)) {
             trial.running_at = trial.restored_at;
-            return Ok(());
+            // A server runs only once its engine has answered.
+            let is_unproven =
+                back_at.is_some() && trial.tolerance.restart && self.spec.serve.is_none();
+            return if is_unproven { self.await_survival(now).await } else { Ok(()) };
         }
         expect("the job made no progress", &|view| view.progress.last > Some(now)).await?;
         trial.running_at = self.observer.read(|view| view.progress.first_since);
@@ -296,6 +299,22 @@ impl TrialRunner<'_> {
             answers.iter().zip(view.answers).all(|(old, new)| *old == 0 || new > *old)
         };
         expect("an open answer did not end", &are_whole).await
+    }
+
+    /// Waits until a job that has shown no progress shows some, or has stayed up for a while. It
+    /// counts as running long before it has read its checkpoint.
+    async fn await_survival(&self, since: Duration) -> Result<(), String> {
+        let epoch = self.observer.read(|view| view.job.epoch);
+        let has_failed = |view: &JobView| {
+            let mut verdicts = view.observed.incidents.iter().filter(|it| it.is_verdict());
+            verdicts.any(|it| it.incident.epoch >= epoch)
+        };
+        let is_settled = |view: &JobView| has_failed(view) || view.progress.last > Some(since);
+        self.observer.until(RESTART_PROGRESS_MARGIN, is_settled).await;
+        match self.observer.read(has_failed) {
+            true => Err("the job failed again before it had made any progress".into()),
+            false => Ok(()),
+        }
     }
 }
 

@@ -28,6 +28,14 @@ fn a_job_that_may_restart_and_does_not_come_back_fails() {
 }
 
 #[test]
+fn a_job_that_shows_no_progress_and_fails_soon_after_its_restart_fails() {
+    let lab = Lab::new();
+    let script = "mkdir once 2>/dev/null && exec sleep 600; sleep 1; exit 3";
+    lab.write("job.toml", shell_job(1, script) + "restart.budget = 1");
+    assert_eq!(drill(&lab, "job.toml --faults kill")["passed"], false);
+}
+
+#[test]
 fn a_wrong_result_fails_though_the_job_goes_on() {
     assert_eq!(problems("echo WRONG RESULT; exec test-rank", ""), ["wrong-result"]);
 }

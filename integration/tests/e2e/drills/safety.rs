@@ -39,6 +39,7 @@ fn a_running_job_is_drilled_only_with_permission_and_no_other_is_touched() {
     let report = drill(&lab, "job.toml --yes --faults kill,lost-node,kill-controller");
     assert_passed(&report, &["kill recovered", "lost-node skipped", "kill-controller skipped"]);
     assert_eq!(faults(&report)[1]["skipped"], r#"it would touch the job "other" too"#);
+    assert!(report["notes"].to_string().contains("is left running on n0"), "{report:#}");
     assert_ne!(job("ours"), ours);
     assert_eq!(job("other"), other);
 

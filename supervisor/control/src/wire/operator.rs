@@ -97,6 +97,7 @@ fn job(job: JobStatus) -> pb::Job {
         step: rank.step,
         state: rank.state.to_string(),
         lag: rank.lag,
+        collectives: rank.collectives,
         late_ms: millis(rank.late_for),
         waits_for: rank.waits_for.iter().map(|rank| rank.0).collect(),
         waited_ms: millis(rank.waited),

@@ -29,6 +29,8 @@ pub struct RankStatus {
     pub pid: Option<u32>,
     /// The last step that it reported.
     pub step: Option<u64>,
+    /// The most collectives that it has finished on one communicator. Unknown without counters.
+    pub collectives: Option<u64>,
     /// By how many collectives the rank trails the foremost of its peers. Unknown without counters.
     pub lag: Option<u64>,
     /// How long the rank's peers have been waiting for it.
@@ -83,6 +85,7 @@ impl JobView<'_> {
                 state: self.rank_state(&assigned.node, process, late_for),
                 pid: live.and_then(|it| it.pid),
                 step: live.and_then(|it| it.step),
+                collectives: live.filter(|it| !it.counters.is_empty()).map(Process::collectives),
                 lag: counters.map(|it| fronts[&it.communicator] - it.entered).max(),
                 late_for,
                 waits_for: Vec::new(),

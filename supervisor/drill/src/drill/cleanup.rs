@@ -56,6 +56,24 @@ impl<S: Submitter> Drill<'_, S> {
         self.find_orphans(receipt.run, if receipt.existing { pids } else { Vec::new() }).await;
     }
 
+    /// Notes where a job that was running before the drill has been left, since faults may move it.
+    pub(super) fn note_place(&self) {
+        let Some(before) = self.first_place.as_ref().filter(|_| self.config.was_running) else {
+            return;
+        };
+        self.observer.change(|view, _| {
+            let (state, place) = (&view.job.state, view.place());
+            let note = if view.job.has_ended() || view.job.ranks.is_empty() {
+                format!("The job is not running. Its state is {state}: {}", view.job.reason())
+            } else if place == *before {
+                format!("The job is left {state} {place}, where it was.")
+            } else {
+                format!("The job has moved, and is left {state} {place}. It was {before}.")
+            };
+            view.note(note);
+        });
+    }
+
     /// Looks for processes of the run other than `members`, on each machine that has had a rank.
     async fn find_orphans(&mut self, run: u64, members: Vec<u32>) {
         // This machine needs no task, and a lone one has no daemon left to run one.

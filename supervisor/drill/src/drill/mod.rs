@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
 use ringkeeper_client::{Client, Failure, HasState};
-use ringkeeper_core::spec::JobSpec;
+use ringkeeper_core::spec::{JobSpec, Template};
 use ringkeeper_core::{Kind, RESTART_PROGRESS_MARGIN, START_DURATION};
 use ringkeeper_host::Home;
 use ringkeeper_proto::operator::Status;
@@ -92,6 +92,8 @@ pub struct Drill<'a, S = crate::compat::Options> {
     etcd: Vec<String>,
     /// The nodes of other machines that have had a rank.
     remote_nodes: BTreeSet<String>,
+    /// Where the job ran before the first fault.
+    first_place: Option<String>,
     /// The number of ranks that the job started with.
     full_size: usize,
     /// The restarts that the drill has caused since the budget of a job without progress refilled.
@@ -119,6 +121,7 @@ impl<'a, S: Submitter> Drill<'a, S> {
             job: None,
             etcd: Vec::new(),
             remote_nodes: BTreeSet::new(),
+            first_place: None,
             full_size: 0,
             restarts: 0,
             time_to_outlive: Duration::ZERO,
@@ -170,6 +173,7 @@ impl<'a, S: Submitter> Drill<'a, S> {
     pub async fn finish(mut self) -> Report {
         let end = self.observer.now();
         self.stop().await;
+        self.note_place();
         self.observer.read(|view| self.report.into_report(&self.config.spec, view, end))
     }
 
@@ -209,9 +213,16 @@ impl<'a, S: Submitter> Drill<'a, S> {
             view.job.ranks.len()
         });
         self.restarts = 0;
+        self.first_place = Some(observer.read(JobView::place));
 
         if !serves {
-            observer.until(FIRST_STEP_TIMEOUT, |view| view.progress.last > Some(began)).await;
+            // A script with the hook is there to count collectives, once its imports are done.
+            let has_hook = spec.command.get(1).and_then(Template::literal) == Some("hook");
+            let limit = if has_hook { MIN_PATIENCE } else { FIRST_STEP_TIMEOUT };
+            if observer.until(limit, |view| view.progress.last > Some(began)).await {
+                let start = observer.now() - began;
+                self.report.slowest_start = self.report.slowest_start.map(|it| it.max(start));
+            }
         } else if observer
             .until(FIRST_STEP_TIMEOUT, |it| traffic::gateway(self.home, it).is_some())
             .await

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use ringkeeper_client::{Answer, Client, Follower, HasState};
-use ringkeeper_core::JobState;
-use ringkeeper_proto::operator::{Job, Status};
+use ringkeeper_core::{JobState, START_COLLECTIVES};
+use ringkeeper_proto::operator::{Job, Rank, Status};
 use tokio::time::sleep;
 
 use super::{JobView, Observer, POLL};
@@ -24,7 +24,7 @@ pub(crate) async fn follow(mut updates: Follower, observer: Observer) {
     }
 }
 
-/// Records steps, checkpoints and the state of the daemons. Asking for the status starts no
+/// Records progress, checkpoints and the state of the daemons. Asking for the status starts no
 /// controller. A server's steps are not counted, since its progress is the drill's own tokens.
 pub(crate) async fn poll(client: Client, run: u64, counts_steps: bool, observer: Observer) {
     let find = |status: &Status| status.jobs.iter().find(|job| job.run == run).cloned();
@@ -57,11 +57,23 @@ fn see_steps(view: &mut JobView, before: &Job, job: &Job, now: Duration) {
     view.best_step = view.best_step.max(step(job).unwrap_or(0));
     // A step from before a fault, or the jump to a restored one, is no progress.
     let is_current = |it: &Job| it.epoch == view.job.epoch && it.is(JobState::Running);
-    if let (Some(old), Some(new)) = (step(before), step(job))
-        && (new > old && is_current(before) && is_current(job))
-    {
-        view.progress.record(now, new - old);
+    let (counts_collectives, amount) = match (step(before), step(job)) {
+        (Some(old), Some(new)) => (false, new.saturating_sub(old)),
+        _ if view.best_step == 0 => (true, new_collectives(before, job)),
+        _ => return,
+    };
+    if amount > 0 && is_current(before) && is_current(job) {
+        view.progress.counts_collectives = counts_collectives;
+        view.progress.record(now, amount);
     }
+}
+
+/// The most collectives that a rank has finished between two looks. The first few are left out,
+/// since a script makes those before it finds out whether it can resume.
+fn new_collectives(before: &Job, job: &Job) -> u64 {
+    let count = |rank: &Rank| rank.collectives.unwrap_or(0).max(START_COLLECTIVES);
+    let ranks = before.ranks.iter().zip(&job.ranks);
+    ranks.map(|(old, new)| count(new).saturating_sub(count(old))).max().unwrap_or(0)
 }
 
 fn see_checkpoint(view: &mut JobView, before: &Job, job: &Job, now: Duration) {
@@ -70,5 +82,29 @@ fn see_checkpoint(view: &mut JobView, before: &Job, job: &Job, now: Duration) {
         let interval = view.saved_at.map(|last| now - last);
         view.saves_every = view.saves_every.into_iter().chain(interval).min();
         view.saved_at = Some(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether the drill sees progress between two statuses of a rank, each a step and a count.
+    fn shows_progress(statuses: [(Option<u64>, u64); 2]) -> bool {
+        let [before, job] = statuses.map(|(step, collectives)| {
+            let rank = Rank { step, collectives: Some(collectives), ..Rank::default() };
+            Job { state: "running".into(), ranks: vec![rank], ..Job::default() }
+        });
+        let mut view = JobView::default();
+        see_steps(&mut view, &before, &job, Duration::ZERO);
+        view.progress.last.is_some()
+    }
+
+    #[test]
+    fn collectives_past_the_start_are_the_progress_of_a_job_without_steps() {
+        assert!(shows_progress([(None, 20), (None, 21)]));
+        assert!(!shows_progress([(None, 20), (None, 20)]));
+        assert!(!shows_progress([(None, 0), (None, START_COLLECTIVES)]));
+        assert!(!shows_progress([(Some(7), 20), (Some(7), 21)]));
     }
 }

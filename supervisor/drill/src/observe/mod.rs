@@ -5,6 +5,7 @@ pub(crate) mod output;
 mod progress;
 pub(crate) mod traffic;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -113,6 +114,13 @@ impl JobView {
 
     pub fn is_running(&self) -> bool {
         self.job.is(JobState::Running) && self.job.ranks.iter().all(|rank| rank.pid.is_some())
+    }
+
+    /// The job's nodes and address, for a sentence: `on n0 n1, at http://127.0.0.1:8000`.
+    pub fn place(&self) -> String {
+        let nodes: BTreeSet<_> = self.job.ranks.iter().map(|rank| rank.node.as_str()).collect();
+        let address = self.job.url.as_ref().map(|url| format!(", at {url}")).unwrap_or_default();
+        format!("on {}{address}", Vec::from_iter(nodes).join(" "))
     }
 
     /// The pids of the job's ranks and gateway.

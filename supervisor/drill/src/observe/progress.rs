@@ -1,4 +1,4 @@
-//! The job's progress over time, in steps or tokens, and in bounded memory.
+//! The job's progress over time, in steps, collectives or tokens, and in bounded memory.
 
 use std::time::Duration;
 
@@ -11,6 +11,8 @@ pub(crate) struct Progress {
     buckets: Vec<u64>,
     /// How often the buckets have been merged in pairs.
     merges: u32,
+    /// Whether collectives are counted, because the job reports no steps.
+    pub counts_collectives: bool,
     /// When progress was last seen.
     pub last: Option<Duration>,
     /// When progress was first seen since the job last came back.

@@ -98,7 +98,7 @@ pub struct Entry {
     pub blamed_ms: Option<u64>,
     /// When the job was running again, or a harmless fault was over.
     pub recovered_ms: Option<u64>,
-    /// When the first step or token came after that.
+    /// When the first progress came after that.
     pub running_ms: Option<u64>,
     /// Whether the fault got the right verdict, or rightly none.
     pub blamed_right: Option<bool>,
@@ -113,7 +113,7 @@ pub struct Entry {
 /// The job's rate of progress over the drill.
 #[derive(Debug, Serialize)]
 pub struct Throughput {
-    /// What is counted: "steps" or "tokens".
+    /// What is counted: "steps", "collectives" or "tokens".
     pub unit: &'static str,
     /// The time that each rate spans.
     pub every_ms: u64,
@@ -196,7 +196,11 @@ impl ReportBuilder {
             useful_time: elapsed.saturating_sub(self.downtime).div_duration_f64(elapsed),
         };
         let throughput = view.progress.last.map(|_| Throughput {
-            unit: if spec.serve.is_some() { "tokens" } else { "steps" },
+            unit: match (&spec.serve, view.progress.counts_collectives) {
+                (Some(_), _) => "tokens",
+                (None, true) => "collectives",
+                (None, false) => "steps",
+            },
             every_ms: millis(view.progress.width()),
             per_second: view.progress.rates(end),
         });
@@ -205,7 +209,8 @@ impl ReportBuilder {
             (summary.passed + summary.failed == 0, "No fault was injected, so nothing is proven."),
             (
                 throughput.is_none(),
-                "No step or token was seen, so only the job's status says that it recovered.",
+                "No step or token was seen, nor a collective, so only time and the job's status say \
+                 that it recovered.",
             ),
         ];
         let notes = notes.into_iter().filter(|it| it.0).map(|it| it.1.into());
