@@ -73,8 +73,7 @@ impl Subscribers {
             send_if_changed(orders, wire::node::orders(cluster, node, self.term))
         });
         self.gateways.retain(|(run, routes)| {
-            let route = cluster.route(*run).map(wire::gateway::route);
-            route.is_some_and(|route| send_if_changed(routes, route))
+            wire::gateway::route(cluster, *run).is_some_and(|route| send_if_changed(routes, route))
         });
     }
 

@@ -264,6 +264,12 @@ impl Cluster {
         self.stored.get(&run).map(orders::route)
     }
 
+    /// What a run's engine answered to the gateway's test prompts while it was healthy. `None`
+    /// unless the run is stored and live.
+    pub fn healthy_answers(&self, run: RunId) -> Option<&BTreeMap<String, String>> {
+        self.stored.get(&run).map(|job| &job.healthy_answers)
+    }
+
     /// Whether no run is live.
     pub fn is_idle(&self) -> bool {
         self.draft.is_empty()

@@ -42,6 +42,16 @@ pub struct Job {
     pub(crate) gateway: Option<Assignment>,
     /// Where the run's gateway last listened.
     pub(crate) url: Option<GatewayUrl>,
+    /// The node on which a gateway last stayed up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) gateway_node: Option<NodeName>,
+    /// Set from the failure of a gateway until another listens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) gateway_outage: Option<GatewayOutage>,
+    /// What a healthy engine answered to each of the gateway's test prompts. It is kept here, since
+    /// a new gateway may meet an engine that is corrupt already.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) healthy_answers: BTreeMap<String, String>,
     /// The nodes on which `prepare` has succeeded.
     pub(crate) prepared: BTreeSet<NodeName>,
     /// The starts of the engine that have succeeded.
@@ -177,6 +187,24 @@ pub(crate) struct Assignment {
     pub port: u16,
 }
 
+/// A time in which a run has no gateway. It is one incident, however many launches fail.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct GatewayOutage {
+    pub incident: Incident,
+    /// The newest launch whose failure has been recorded.
+    pub launch: u64,
+    /// How many gateways have ended without listening, on each node.
+    pub failed_starts: BTreeMap<NodeName, u32>,
+}
+
+impl GatewayOutage {
+    /// Whether gateways have failed to start on a node so often that another is worth trying.
+    pub fn rules_out(&self, node: &NodeName) -> bool {
+        const MAX_FAILED_STARTS: u32 = 3;
+        self.failed_starts.get(node).is_some_and(|count| *count >= MAX_FAILED_STARTS)
+    }
+}
+
 /// A gateway's address, which is reported, stored and shown as `http://ADDRESS`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -229,6 +257,9 @@ impl Job {
             hold: None,
             gateway: None,
             url: None,
+            gateway_node: None,
+            gateway_outage: None,
+            healthy_answers: BTreeMap::new(),
             prepared: BTreeSet::new(),
             starts: StartHistory::default(),
             uses_sdk: false,
@@ -261,6 +292,13 @@ impl Job {
     /// the verdict, so a shorter time than `timeouts.silent` has no effect.
     pub(crate) fn patience(&self) -> Duration {
         self.spec.patience.map_or(Duration::ZERO, |it| it.given(self.restart_time))
+    }
+
+    /// Whether the job should not have `node` as its first, because its gateway has never been able
+    /// to start there.
+    pub(crate) fn avoids_as_head(&self, node: &NodeName) -> bool {
+        self.gateway_node.as_ref().is_some_and(|last| last != node)
+            && self.gateway_outage.as_ref().is_some_and(|outage| outage.rules_out(node))
     }
 
     pub(crate) fn persistent_ranks(&self) -> BTreeSet<Rank> {

@@ -22,6 +22,9 @@ pub const LOST_PEER_PHRASES: &[&str] = &[
     "Remote RPC server crashed",
 ];
 
+/// The [`Process::stopped_title`] of a rank whose keeper is stopped.
+pub const KEEPER_TITLE: &str = "supervisor keeper";
+
 /// All that a node knows, sent on every change and as its heartbeat.
 #[derive(Clone, Debug, Default)]
 pub struct Report {
@@ -98,7 +101,7 @@ pub struct Process {
     pub dead_child: Option<DeadChild>,
     /// What the process's output says of its failure.
     pub diagnosis: Diagnosis,
-    /// The process or descendant that is stopped, if any is.
+    /// The process, descendant or keeper that is stopped, if any is.
     pub stopped: Option<Stopped>,
     /// The title of the stopped process. An older node leaves it empty.
     pub stopped_title: String,
@@ -486,6 +489,23 @@ pub struct Gateway {
     pub has_requests: bool,
     /// Set while the engine has work and does none.
     pub stall: Option<Stall>,
+    /// Set once an engine has proved to be corrupt, until one proves not to be.
+    pub corruption: Option<Corruption>,
+    /// What a healthy engine answered to each of the gateway's test prompts.
+    pub healthy_answers: BTreeMap<String, String>,
+}
+
+/// A gateway's finding that an engine answers its test prompts with garbage.
+#[derive(Clone, Debug, Default)]
+pub struct Corruption {
+    /// The engine's epoch.
+    pub epoch: Epoch,
+    /// How long the check took that proved it.
+    pub age: Duration,
+    /// Lines for an incident's evidence.
+    pub evidence: Vec<String>,
+    /// Whether the engine gave a client anything other than garbage.
+    pub has_served: bool,
 }
 
 /// A period in which an engine has had work, and shown no sign of doing it.
@@ -503,9 +523,7 @@ impl Gateway {
     /// Merges a report. The epochs never go back, because a gateway that has been replaced may
     /// still send a late one.
     pub(crate) fn update(&mut self, news: Self) {
-        self.answered = self.answered.max(news.answered);
-        self.gave_token = self.gave_token.max(news.gave_token);
-        (self.url, self.stall) = (news.url, news.stall);
-        (self.tokens, self.has_requests) = (news.tokens, news.has_requests);
+        let answered = self.answered.max(news.answered);
+        *self = Self { answered, gave_token: self.gave_token.max(news.gave_token), ..news };
     }
 }

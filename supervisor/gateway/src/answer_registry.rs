@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::http::StatusCode;
@@ -18,6 +19,8 @@ pub struct Answer {
     pub transcript: Transcript,
     /// Whether an engine has accepted the request.
     pub is_accepted: bool,
+    /// Whether a stream may have been sent a piece of the transcript.
+    pub has_been_read: AtomicBool,
     /// Why the transcript will not be finished.
     pub failure: Option<ApiError>,
 }
@@ -98,7 +101,9 @@ pub async fn subscribe(
         (None, None) => (Transcript::new(new_head(&mut request, &name, fingerprint)?), 0),
     };
     let is_accepted = transcript.has_begun();
-    let (answer, watcher) = watch::channel(Answer { transcript, is_accepted, failure: None });
+    let has_been_read = transcript.has_begun().into();
+    let (answer, watcher) =
+        watch::channel(Answer { transcript, is_accepted, has_been_read, failure: None });
     if !watcher.borrow().has_ended() {
         gateway.journal.open_entry(&name, valid_bytes);
         open.insert(name.clone(), answer.clone());

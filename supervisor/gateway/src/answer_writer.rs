@@ -1,7 +1,7 @@
 //! The handle through which a generation adds to its answer. Every piece passes through here, and
 //! so is in the journal before a client can read it.
 
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -10,7 +10,7 @@ use crate::Gateway;
 use crate::answer_registry::Answer;
 use crate::api::{Request, Result};
 use crate::journal::EntryName;
-use crate::transcript::{Choice, Piece};
+use crate::transcript::{Choice, Piece, Transcript};
 
 /// Writes one answer, and keeps what its attempts share across engine restarts.
 pub struct AnswerWriter {
@@ -20,6 +20,8 @@ pub struct AnswerWriter {
     /// The highest token count that each choice has reached, including held-back tokens that were
     /// lost.
     token_peaks: Vec<AtomicU32>,
+    /// Whether the gateway has broken off an attempt at each choice.
+    were_interrupted: Vec<AtomicBool>,
     progress: watch::Sender<()>,
     /// About how many bytes the engines have given for all choices.
     size: AtomicUsize,
@@ -40,6 +42,7 @@ impl AnswerWriter {
             size: AtomicUsize::new(0),
             prompt_ids: vec![OnceLock::new(); token_peaks.len()],
             turn: Arc::new(Semaphore::new(1)),
+            were_interrupted: token_peaks.iter().map(|_| AtomicBool::new(false)).collect(),
             token_peaks,
         }
     }
@@ -97,6 +100,31 @@ impl AnswerWriter {
             self.progress.send_replace(());
             self.gateway.upstream.saw_token(epoch);
         }
+    }
+
+    /// Allows the gateway to break off an attempt at a choice, but only once, since a choice that
+    /// is held back would otherwise start over for ever.
+    pub fn may_interrupt(&self, choice: usize) -> bool {
+        !self.were_interrupted[choice].swap(true, Ordering::Relaxed)
+    }
+
+    /// Empties the journal entry, so that no later request replays or continues the answer so far.
+    pub fn discard_entry(&self) {
+        self.gateway.journal.open_entry(&self.name, 0);
+    }
+
+    /// Empties the transcript unless a client may have been sent a part of it, and says whether it
+    /// did. Call [`Self::discard_entry`] first.
+    pub fn begin_anew(&self) -> bool {
+        self.answer.send_if_modified(|answer| {
+            let is_unread = !*answer.has_been_read.get_mut();
+            if is_unread {
+                answer.transcript = Transcript::new(answer.transcript.head.clone());
+                self.token_peaks.iter().for_each(|peak| peak.store(0, Ordering::Relaxed));
+                self.size.store(0, Ordering::Relaxed);
+            }
+            is_unread
+        })
     }
 
     /// Appends a piece to the journal and then to the transcript, which wakes its clients.

@@ -8,6 +8,7 @@
 use std::convert::Infallible;
 use std::fmt::Write;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, header};
@@ -132,6 +133,7 @@ impl ClientStream {
                 }
                 events
             } else if let Some(piece) = transcript.next(&mut self.cursor) {
+                answer.has_been_read.store(true, Relaxed);
                 self.encoder.piece(&transcript.head, piece)
             } else if transcript.is_finished() {
                 self.stage = Stage::Done;

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use crate::Gateway;
 use crate::answer_writer::AnswerWriter;
 use crate::api::{ApiError, Request, Result};
-use crate::engine::{Engine, EngineError};
+use crate::engine::{Engine, EngineError, Garbage};
 use crate::quarantine::Suspect;
 
 /// How many times in a row a healthy engine may fail a request before the client gets the error.
@@ -52,7 +52,7 @@ struct Generator<'a> {
 impl Generator<'_> {
     async fn follow_epochs(&self) -> Result<()> {
         let Gateway { quarantine, upstream, .. } = self.gateway;
-        let mut crashes = 0;
+        let (mut crashes, mut has_begun_anew) = (0, false);
         while !self.writer.answer().transcript.is_finished() {
             if crashes == MAX_CRASHES {
                 self.try_alone(quarantine.admit()).await?;
@@ -64,8 +64,23 @@ impl Generator<'_> {
             let progress = self.writer.progress();
             upstream.during(&engine, self.finish_with(&engine)).await.transpose()?;
             crashes = if progress.has_changed().unwrap_or(true) { 0 } else { crashes + 1 };
+            if engine.garbage.get().is_some_and(|garbage| self.holds(garbage)) {
+                self.writer.discard_entry();
+                // The request itself may be what corrupts engines, so it gets only one more.
+                if std::mem::replace(&mut has_begun_anew, true) || !self.writer.begin_anew() {
+                    let message = "The engine broke and gave garbage, so it is being restarted. \
+                                   Discard this answer, and send the request again.";
+                    return Err(ApiError::new(StatusCode::BAD_GATEWAY, "engine_corrupt", message));
+                }
+            }
         }
         Ok(())
+    }
+
+    /// Whether the answer is unfinished and ends in garbage, from which no engine should go on.
+    fn holds(&self, garbage: &Garbage) -> bool {
+        let transcript = &self.writer.answer().transcript;
+        !transcript.is_finished() && transcript.choices().iter().any(|it| garbage.is_in(it))
     }
 
     /// Runs the request alone on the engine until it makes progress. Fails it if the engine ends

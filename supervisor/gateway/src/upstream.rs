@@ -2,7 +2,7 @@
 //! answers.
 //!
 //! An engine is published only once it has shown that it works, and is withdrawn the
-//! moment a later epoch is heard of. Losing the controller changes nothing.
+//! moment a later epoch is heard of or it proves to be corrupt. Losing the controller changes nothing.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -11,16 +11,18 @@ use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use ringkeeper_proto::gateway::gateways_client::GatewaysClient;
-use ringkeeper_proto::gateway::{GatewayState, Route, Stall, Traffic};
+use ringkeeper_proto::gateway::{Corruption, GatewayState, Route, Stall, Traffic};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_stream::wrappers::WatchStream;
 use tonic::Status;
 use tonic::transport::Channel;
 
-use crate::engine::{Engine, EngineError, Models, Settings};
+use crate::engine::{Engine, EngineError, Garbage, Models, Settings};
 
 const LOG_EVERY: Duration = Duration::from_mins(1);
+/// How often an engine that is corrupt, and has not been restarted, is given another chance.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// The first pause before the controller or an engine is called again.
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 /// The pauses between calls. Each is about a tenth of the outage so far, so waiting makes an outage
@@ -126,7 +128,11 @@ impl Upstream {
         }
     }
 
-    fn apply_route(&self, route: Route) {
+    fn apply_route(&self, mut route: Route) {
+        let stored = std::mem::take(&mut route.healthy_answers);
+        if !stored.is_empty() {
+            self.state.send_modify(|state| state.healthy_answers = stored);
+        }
         let is_news = {
             let known = self.route.borrow();
             // A restarted controller may not know yet of an engine that is serving.
@@ -152,25 +158,68 @@ impl Upstream {
         }
     }
 
-    /// Connects to a route's engine, publishes it, and then monitors it.
-    async fn use_route(&self, Route { epoch, engine: address }: Route) -> Infallible {
+    /// Serves from a route's engine for as long as that is not corrupt.
+    async fn use_route(&self, Route { epoch, engine: address, .. }: Route) -> Infallible {
         let Some(address) = address else { return pending().await };
-        let engine = Arc::new(self.connect(epoch, &address).await);
+        loop {
+            let engine = Arc::new(self.connect(epoch, &address).await);
+            let garbage = self.use_engine(&engine).await;
+            self.withdraw_corrupt(&engine, garbage);
+            sleep(RECHECK_INTERVAL).await;
+        }
+    }
+
+    /// Publishes an engine and then monitors it. Returns only if it is corrupt.
+    async fn use_engine(&self, engine: &Arc<Engine>) -> Garbage {
+        let follows_corruption = self.state.borrow().corruption.is_some();
+        match engine.http() {
+            // The cause may have outlived the restart, and the saved contexts may hold it too.
+            Some(adapter) if follows_corruption => {
+                if let Some(garbage) = adapter.corruption.check(adapter).await {
+                    return garbage;
+                }
+            }
+            Some(adapter) => adapter.restore_cache().await,
+            None => {}
+        }
+        self.publish(engine);
+        engine.monitor(&self.settings, |stall| self.report_stall(stall)).await
+    }
+
+    fn publish(&self, engine: &Arc<Engine>) {
         let warning = engine.http().and_then(|adapter| adapter.supports.warning());
         if let Some(warning) = warning {
             tracing::warn!("{warning}");
         }
         self.state.send_modify(|state| {
-            state.answered_epoch = epoch;
+            state.answered_epoch = engine.epoch;
+            state.corruption = None;
+            if let Some(adapter) = engine.http() {
+                state.healthy_answers.clone_from(&adapter.corruption.healthy_answers);
+            }
             state.warnings = warning.into_iter().map(String::from).collect();
         });
         if engine.http().is_some() {
             // Connecting to an HTTP engine includes a probe, which generated a token.
-            self.saw_token(epoch);
+            self.saw_token(engine.epoch);
         }
         self.models.send_replace(Some(engine.models.clone()));
         self.engine.send_replace(Some(engine.clone()));
-        engine.monitor(&self.settings, |stall| self.report_stall(stall)).await
+    }
+
+    /// Takes no more from a corrupt engine, and tells the controller.
+    fn withdraw_corrupt(&self, engine: &Engine, garbage: Garbage) {
+        let Garbage { noticed_at, evidence, has_served, .. } =
+            engine.garbage.get_or_init(|| garbage).clone();
+        self.engine.send_replace(None);
+        let (epoch, age_ms) = (engine.epoch, noticed_at.elapsed().as_millis() as u64);
+        self.state.send_modify(|state| {
+            state.stall = None;
+            if state.corruption.as_ref().is_none_or(|known| known.epoch != epoch) {
+                tracing::warn!("the engine of epoch {epoch} is corrupt: {}", evidence.join("; "));
+                state.corruption = Some(Corruption { epoch, age_ms, evidence, has_served });
+            }
+        });
     }
 
     /// Retries until the engine answers. If it never does, the controller sends another route.
@@ -182,7 +231,8 @@ impl Upstream {
                 tracing::info!("the engine at {address} is not ready yet: {error}");
             }
         };
-        let connect = || Engine::connect(&self.settings, epoch, address);
+        let healthy_answers = || self.state.borrow().healthy_answers.clone();
+        let connect = || Engine::connect(&self.settings, epoch, address, healthy_answers());
         connect.retry(BACKOFF).notify(log).await.expect("the backoff has no end")
     }
 

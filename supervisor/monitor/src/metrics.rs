@@ -213,6 +213,9 @@ mod tests {
 
         let released = include_str!("../tests/metrics-0.1.0.txt");
         let released = released.replace("0.1.0", env!("CARGO_PKG_VERSION"));
-        assert_eq!(lines(&render(Some(&status), &mut history)), lines(&released));
+        let mut lines_now = lines(&render(Some(&status), &mut history));
+        let newer_kinds = [Kind::EngineCorrupt, Kind::GatewayFailed].map(<&str>::from);
+        lines_now.retain(|line| !newer_kinds.iter().any(|kind| line.contains(kind)));
+        assert_eq!(lines_now, lines(&released));
     }
 }

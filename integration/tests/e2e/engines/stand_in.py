@@ -3,6 +3,7 @@
 A file `fault` in its folder, holding `kill TEXT`, `freeze TEXT` or `hang TEXT`, is removed and
 carried out once TEXT has been sent. A prompt with the word POISON ends the process.
 With ENDS_THE_TURN set, its template closes the last message whatever it is told.
+While a file `garbage` is there, which a new process removes, every token is "!".
 A user who says `Call TOOL with JSON` gets that call, and then what the tool gave.
 """
 
@@ -29,6 +30,7 @@ PROMPT_TOKENS = 10
 generated = 0
 working = threading.Event()
 working.set()
+Path("garbage").unlink(missing_ok=True)
 
 
 def tokens_of(text):
@@ -70,6 +72,9 @@ def script(request):
 
 def answer(request):
     """Each token of the whole answer, with what the engine's parsers make of it."""
+    if Path("garbage").exists():
+        choice = {"text": "!"} if "prompt" in request else {"delta": {"content": "!"}}
+        return [("!", dict(choice)) for _ in range(request.get("max_tokens") or 100)]
     if "prompt" in request:
         return [(token, {"text": token}) for token in tokens_of(" 4, 5, 6")]
     text, call = script(request)

@@ -72,16 +72,35 @@ fn a_request_that_crashes_the_engine_is_refused_and_the_job_lives() {
 }
 
 #[test]
-fn a_killed_gateway_comes_back_at_its_address_and_the_engine_is_left_alone() {
+fn an_engine_that_gives_garbage_is_restarted_also_under_a_gateway_that_never_saw_it_healthy() {
     let server = stand_in(Lab::new(), "vllm", "");
     let before = server.lab.await_job("a gateway", |job| job.gateway_pid.is_some());
+    server.lab.write("garbage", "");
     kill(before.gateway_pid.unwrap());
-    server.lab.await_job("another", |job| {
-        job.gateway_pid.is_some() && job.gateway_pid != before.gateway_pid
-    });
-    let address = server.url.trim_start_matches("http://");
-    wait_for("it to listen", || std::net::TcpStream::connect(address).ok());
+    wait_for("another", || server.lab.faults().first()?.outage_ms);
+    // The first answer may be garbage if a loaded machine delays the check.
+    chat(&server, "Tell a story.");
+    server.lab.await_running_after(1);
     hear_the_story(&server);
+    assert_eq!(kinds_of_faults(&server), ["gateway-failed", "engine-corrupt"]);
+}
+
+#[test]
+fn a_killed_gateway_comes_back_at_its_address_once_it_can_and_the_engine_is_left_alone() {
+    let lab = Lab::new();
+    lab.write("keys", "key");
+    let server = stand_in(lab, "vllm", "api_key_file = 'keys'");
+    let before = server.lab.await_job("a gateway", |job| job.gateway_pid.is_some());
+    std::fs::remove_file(server.lab.path("keys")).unwrap();
+    kill(before.gateway_pid.unwrap());
+    wait_for("the reason", || {
+        server.lab.faults().pop()?.evidence.concat().find("cannot read the API keys")
+    });
+
+    server.lab.write("keys", "key");
+    wait_for("the recovery", || server.lab.faults()[0].outage_ms);
+    std::net::TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+    assert_eq!(kinds_of_faults(&server), ["gateway-failed"]);
     assert_eq!(server.job().pids(), before.pids());
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringkeeper_core::{Epoch, Route, signal};
+use ringkeeper_core::{Cluster, Epoch, RunId, signal};
 use ringkeeper_proto::gateway as pb;
 
 pub(crate) fn state(state: pb::GatewayState) -> signal::Gateway {
@@ -17,9 +17,17 @@ pub(crate) fn state(state: pb::GatewayState) -> signal::Gateway {
             age: Duration::from_millis(age_ms),
             evidence,
         }),
+        corruption: state.corruption.map(|it| signal::Corruption {
+            epoch: Epoch(it.epoch),
+            age: Duration::from_millis(it.age_ms),
+            evidence: it.evidence,
+            has_served: it.has_served,
+        }),
+        healthy_answers: state.healthy_answers,
     }
 }
 
-pub(crate) fn route(route: Route) -> pb::Route {
-    pb::Route { epoch: route.epoch.0, engine: route.engine }
+pub(crate) fn route(cluster: &Cluster, run: RunId) -> Option<pb::Route> {
+    let (route, healthy_answers) = (cluster.route(run)?, cluster.healthy_answers(run)?.clone());
+    Some(pb::Route { epoch: route.epoch.0, engine: route.engine, healthy_answers })
 }

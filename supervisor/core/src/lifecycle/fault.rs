@@ -49,15 +49,16 @@ impl Reconciler<'_> {
         let is_repeated = self.job.budget.restarts() > 1;
         // With nobody to blame, re-forming gets one try before every rank is restarted.
         let in_place = may_re_form && !(culprits.is_empty() && is_repeated);
-        // A hang that a restart did not cure may lie in a persistent rank that gives no sign of it.
-        let is_hung_again = is_repeated && matches!(kind, Kind::JobStalled | Kind::StartFailed);
+        // A fault that a restart did not cure may lie in a persistent rank that gives no sign of it.
+        let is_uncured = is_repeated
+            && matches!(kind, Kind::JobStalled | Kind::StartFailed | Kind::EngineCorrupt);
         // A head that falls silent closes no connection, and a worker may serve only one at a time.
         let is_head_silent =
             matches!(culprits.get(&Rank(0)), Some(Kind::NodeLost | Kind::LinkDown));
         let (persistent, workers) = (self.job.persistent_ranks(), self.job.worker_ranks());
         let survives = |rank| match (persistent.contains(&rank), culprits.get(&rank)) {
             (true, _) if is_head_silent && workers.contains(&rank) => false,
-            (true, blame) => blame.is_none() && !is_hung_again,
+            (true, blame) => blame.is_none() && !is_uncured,
             // A dead link is no fault of the ranks at its ends, and the SDK connects them anew.
             (false, blame) => in_place && blame.is_none_or(|kind| *kind == Kind::LinkDown),
         };
@@ -132,13 +133,17 @@ impl Reconciler<'_> {
         let exits = || view.known().filter_map(|seen| Some(&seen.process.exit.as_ref()?.how));
         let is_code = |how: &Ending| matches!(how, Ending::Code(_));
         let serves = self.job.spec.serve.is_some();
+        let gave_only_garbage = view.corruption.as_ref().is_some_and(|it| !it.has_served);
         Attempt {
             exited_with_error: exits().next().is_some() && exits().all(is_code),
-            hung: matches!(verdict.kind, Kind::RankStuck | Kind::JobStalled | Kind::Mismatch),
+            hung: matches!(
+                verdict.kind,
+                Kind::RankStuck | Kind::JobStalled | Kind::Mismatch | Kind::EngineCorrupt
+            ),
             hung_at_end: verdict.kind == Kind::JobStalled && view.has_a_finished_rank(),
             is_permanent: verdict.is_permanent,
             has_served: serves && self.job.phase == Phase::Running,
-            gave_token: self.tracker.gateway.gave_token == self.job.epoch,
+            gave_token: self.tracker.gateway.gave_token == self.job.epoch && !gave_only_garbage,
             was_starting_warm: view.is_starting_warm(),
             step: self.working_ranks().filter_map(|seen| seen.process.step).max().unwrap_or(0),
             collectives: if serves { 0 } else { self.tracker.collectives },

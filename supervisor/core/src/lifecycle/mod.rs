@@ -30,6 +30,8 @@ const MAX_OPEN: usize = 32;
 pub(crate) struct JobTracker {
     pub gateway: signal::Gateway,
     pub ras: RasPlanner,
+    /// When this controller launched a gateway that has yet to report.
+    gateway_awaited_since: Option<Duration>,
     /// When the epoch began, if this controller began it.
     epoch_began: Option<Duration>,
     /// The ranks that have been seen with a process in this epoch.
@@ -75,6 +77,7 @@ impl JobTracker {
             self.last_token = Some(now);
         }
         self.gateway.update(news);
+        self.gateway_awaited_since = None;
     }
 
     pub fn hold_left(&self, job: &Job, now: Duration) -> Option<Duration> {
@@ -93,6 +96,7 @@ impl JobTracker {
             broken_for,
             rendezvous_for: self.rendezvous.waited(now),
             stall,
+            corruption: self.gateway.corruption.clone().filter(|it| it.epoch == job.epoch),
             looks_ahead: false,
         }
     }
@@ -215,7 +219,9 @@ impl Reconciler<'_> {
         let view = self.tracker.view(self.job, self.nodes, self.now.steady);
         self.tracker.rendezvous.follow(&view);
         let is_broken = view.known().any(|it| view.sdk(it).is_some_and(|it| it.breakage.is_some()));
-        let is_excused = view.waiting_for().is_some() || self.job.hold.is_some();
+        // An engine cannot answer while there is no gateway to ask it.
+        let is_unasked = self.job.phase == Phase::AwaitingEngine && self.is_gateway_down();
+        let is_excused = view.waiting_for().is_some() || self.job.hold.is_some() || is_unasked;
         if is_broken {
             self.tracker.broken_since.get_or_insert(self.now.steady);
         }
@@ -280,6 +286,8 @@ impl Reconciler<'_> {
         self.job.origin = Arc::default();
         self.job.plan = Plan::default();
         self.job.gateway = None;
+        self.job.gateway_outage = None;
+        self.job.healthy_answers.clear();
         self.job.open.clear();
         self.job.resuming.clear();
     }

@@ -106,7 +106,7 @@ impl Reconciler<'_> {
         }
     }
 
-    fn placer(&self) -> Placer<'_> {
+    pub(super) fn placer(&self) -> Placer<'_> {
         let Self { job, nodes, other_jobs, now, .. } = self;
         Placer { job, nodes, other_jobs, now: now.steady }
     }

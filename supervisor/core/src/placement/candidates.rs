@@ -22,7 +22,8 @@ pub(super) struct Candidate<'a> {
 pub(super) enum Fitness {
     Fit,
     Spare,
-    /// The node is in quarantine, cut off from several nodes, or drained with the job still on it.
+    /// The node is in quarantine, cut off from several nodes, drained with the job still on it, or
+    /// unable to start the job's gateway.
     LastResort,
 }
 
@@ -84,7 +85,9 @@ impl<'a> Placer<'a> {
         gpus.sort_by_key(|gpu| !own.is_some_and(|it| it.gpus.contains(gpu)));
         gpus.truncate(needed);
 
-        let fitness = if member.is_drained || member.quarantine.is_some() {
+        // A larger job can keep such a node, and give its gateway to another.
+        let lacks_gateway = spec.nodes[0] == 1 && self.job.avoids_as_head(node);
+        let fitness = if member.is_drained || member.quarantine.is_some() || lacks_gateway {
             Fitness::LastResort
         } else if report.is_spare && spec.on.is_empty() && !self.job.last_ring.contains(node) {
             Fitness::Spare

@@ -13,7 +13,7 @@ use crate::job::{Assignment, Plan};
 use crate::nodes::Nodes;
 use crate::signal::Report;
 use crate::spec::RankPosition;
-use crate::{Job, Rank, RunId};
+use crate::{Job, NodeName, Rank, RunId};
 
 /// Places one job among the nodes and the other jobs.
 pub(crate) struct Placer<'a> {
@@ -29,6 +29,11 @@ pub(crate) struct Selection<'a>(Vec<Candidate<'a>>);
 impl Selection<'_> {
     pub fn size(&self) -> usize {
         self.0.len()
+    }
+
+    /// The first node, which has the gateway.
+    pub fn head(&self) -> &NodeName {
+        &self.0[0].report.name
     }
 
     /// Whether none of the nodes is a last resort, such as one that is drained or in quarantine.
@@ -64,7 +69,10 @@ impl<'a> Placer<'a> {
                 };
                 let pool: Vec<_> = candidates.iter().filter(may_use).collect();
                 let names: Vec<_> = pool.iter().map(|it| &it.report.name).collect();
-                if let Some(order) = arranger.arrange(&names, size) {
+                if let Some(mut order) = arranger.arrange(&names, size) {
+                    // Turning a ring keeps every node's neighbours.
+                    let head = order.iter().position(|it| !self.job.avoids_as_head(names[*it]));
+                    order.rotate_left(head.unwrap_or(0));
                     return Ok(Selection(order.into_iter().map(|it| pool[it].clone()).collect()));
                 }
             }

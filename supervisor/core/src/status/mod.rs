@@ -248,7 +248,11 @@ impl JobView<'_> {
         let awaited = self.job.awaited.first().map(|Incident { id, kind, .. }| {
             format!("incident {id}, {kind}, has up to {} to clear", Short(self.job.patience()))
         });
-        match (&self.job.phase, awaited.or_else(|| self.waiting_for())) {
+        let outage = self.job.gateway_outage.as_ref().filter(|it| !it.failed_starts.is_empty());
+        let no_gateway = outage.map(|it| {
+            format!("its gateway cannot start; see `supervisor incidents {}`", it.incident.id)
+        });
+        match (&self.job.phase, awaited.or(no_gateway).or_else(|| self.waiting_for())) {
             (Phase::Ended(Outcome::Succeeded), _) => (JobState::Succeeded, None),
             (Phase::Ended(Outcome::Failed(why)), _) => (JobState::Failed, Some(why.clone())),
             (Phase::Ended(Outcome::Stopped(why)), _) => (JobState::Stopped, Some(why.clone())),

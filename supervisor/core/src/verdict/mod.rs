@@ -4,6 +4,7 @@
 
 mod alarm;
 mod collective;
+mod corruption;
 mod departure;
 mod evidence;
 mod exit;
@@ -35,7 +36,7 @@ pub(crate) use start::not_started;
 
 use crate::job::Assignment;
 use crate::nodes::Nodes;
-use crate::signal::{Process, Sdk, Stall};
+use crate::signal::{Corruption, Process, Sdk, Stall};
 use crate::{Culprit, Job, Kind, NodeName, Part, Phase, Rank, Slot};
 
 /// A fault that has been detected, with its culprits and evidence.
@@ -97,6 +98,8 @@ pub(crate) struct JobView<'a> {
     pub rendezvous_for: Option<Duration>,
     /// What the gateway says of this epoch's engine.
     pub stall: Option<Stall>,
+    /// The gateway's proof that this epoch's engine is corrupt.
+    pub corruption: Option<Corruption>,
     /// Whether the timeouts of hangs are cut short, to find a verdict that is about to come.
     pub looks_ahead: bool,
 }
@@ -131,6 +134,7 @@ impl<'a> JobView<'a> {
             node::abandoned,
             mismatch::incompatible,
             mismatch::diverged,
+            corruption::reported,
             rendezvous::stuck,
             collective::stuck,
             collective::will_not_abort,

@@ -174,8 +174,9 @@ impl Harness {
 
     /// Each stored incident's kind and the ranks that it blames.
     pub fn blames(&self) -> Vec<(Kind, Vec<u32>)> {
-        let ranks =
-            |it: &Incident| it.culprits.iter().map(|culprit| culprit.rank.unwrap().0).collect();
+        let ranks = |it: &Incident| {
+            it.culprits.iter().filter_map(|culprit| Some(culprit.rank?.0)).collect()
+        };
         self.incidents.values().map(|incident| (incident.kind, ranks(incident))).collect()
     }
 

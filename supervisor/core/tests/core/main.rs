@@ -4,6 +4,7 @@ mod blame;
 mod child_processes;
 mod departures;
 mod evidence;
+mod gateways;
 mod harness;
 mod history;
 mod idle_jobs;

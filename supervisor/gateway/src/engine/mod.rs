@@ -5,12 +5,12 @@ mod grpc;
 mod http;
 mod models;
 
-use std::convert::Infallible;
 use std::future::pending;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use activity::{Activity, WorkGuard};
+pub use http::{Garbage, HealthyAnswers};
 pub use models::Models;
 use ringkeeper_core::spec;
 use ringkeeper_proto::gateway::Stall;
@@ -36,6 +36,8 @@ pub struct Engine {
     pub epoch: u64,
     pub models: Models,
     pub activity: Activity,
+    /// Set before the engine is withdrawn, if that is because it is corrupt.
+    pub garbage: OnceLock<Garbage>,
     protocol: Protocol,
 }
 
@@ -76,17 +78,29 @@ pub fn check(kind: spec::Engine, request: &Request) -> Result<(), ApiError> {
 
 impl Engine {
     /// Succeeds once the engine at `address` can answer requests.
-    pub async fn connect(settings: &Settings, epoch: u64, address: &str) -> Result<Self> {
+    pub async fn connect(
+        settings: &Settings,
+        epoch: u64,
+        address: &str,
+        healthy_answers: HealthyAnswers,
+    ) -> Result<Self> {
         let (protocol, models) = match http::Dialect::of(settings.kind) {
             None => grpc::Adapter::connect(epoch, address)
                 .await
                 .map(|(it, m)| (Protocol::Grpc(it), m))?,
             Some(dialect) => {
-                let (adapter, models) = http::Adapter::connect(settings, dialect, address).await?;
+                let (adapter, models) =
+                    http::Adapter::connect(settings, dialect, address, healthy_answers).await?;
                 (Protocol::Http(adapter), models)
             }
         };
-        Ok(Self { epoch, models, activity: Activity::default(), protocol })
+        Ok(Self {
+            epoch,
+            models,
+            activity: Activity::default(),
+            garbage: OnceLock::new(),
+            protocol,
+        })
     }
 
     /// Asks the engine for the rest of one choice, and records the output as it comes.
@@ -113,12 +127,13 @@ impl Engine {
         }
     }
 
-    /// Watches an HTTP engine for a hang, and keeps its cache saved. The built-in engine is watched
-    /// through its ranks and saves its own cache.
-    pub async fn monitor(&self, settings: &Settings, report: impl Fn(Option<Stall>)) -> Infallible {
-        match self.http() {
-            Some(adapter) => http::monitor(adapter, self, settings, report).await,
-            None => pending().await,
+    /// Watches an HTTP engine for a hang, keeps its cache saved, and returns if it turns out to be
+    /// corrupt. The built-in engine is watched through its ranks and saves its own cache.
+    pub async fn monitor(&self, settings: &Settings, report: impl Fn(Option<Stall>)) -> Garbage {
+        let Some(adapter) = self.http() else { return pending().await };
+        tokio::select! {
+            never = http::monitor(adapter, self, settings, report) => match never {},
+            garbage = adapter.corruption.watch(adapter) => garbage,
         }
     }
 

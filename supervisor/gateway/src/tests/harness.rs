@@ -147,7 +147,7 @@ impl Harness {
 
     pub fn route(&self, epoch: u64, engine: Option<&Engine>) {
         let engine = engine.map(|engine| engine.address.to_string());
-        self.controller.route.send_replace(Route { epoch, engine });
+        self.controller.route.send_replace(Route { epoch, engine, ..Route::default() });
     }
 
     /// Starts the engine of an epoch, and waits until the gateway has heard from it.
@@ -161,9 +161,8 @@ impl Harness {
     /// Starts an engine of another maker, which the gateway has yet to hear from.
     pub fn launch(&self, epoch: u64) -> HttpEngine {
         let engine = HttpEngine::serve(self.settings.engine, self.settings.model);
-        self.controller
-            .route
-            .send_replace(Route { epoch, engine: Some(engine.address.to_string()) });
+        let address = Some(engine.address.to_string());
+        self.controller.route.send_modify(|route| (route.epoch, route.engine) = (epoch, address));
         engine
     }
 

@@ -24,10 +24,17 @@ pub struct HttpEngine {
     calls: mpsc::Receiver<Call>,
 }
 
+type PromptFilter = fn(&str) -> bool;
+
 #[derive(Clone, Default)]
 pub struct Controls {
     pub fails_probes: watch::Sender<bool>,
     pub probes: watch::Sender<usize>,
+    /// How many test questions it has been asked, and which it answers with garbage.
+    pub questions: watch::Sender<usize>,
+    pub repeats_on: watch::Sender<Option<PromptFilter>>,
+    /// While it is set, test questions wait for a place.
+    pub is_full: watch::Sender<bool>,
     /// While it is set, the metrics move as in a prefill.
     pub is_prefilling: watch::Sender<bool>,
     /// While it is set, the metrics do not come.
@@ -83,6 +90,16 @@ async fn handle(
     let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
     controls.uploads.send_modify(|(now, _)| *now -= usize::from(is_upload));
     let request: Value = serde_json::from_slice(&body).unwrap_or_default();
+    if let Some(prompt) = request["prompt"].as_str()
+        && (request["temperature"] == 0 && request["max_tokens"] == 16)
+    {
+        let _ = controls.is_full.subscribe().wait_for(|is_full| !is_full).await;
+        controls.questions.send_modify(|count| *count += 1);
+        if controls.repeats_on.borrow().is_some_and(|repeats| repeats(prompt)) {
+            let token = |count| chunk(kind, &request, json!({"text": "!"}), "!", 5, count);
+            return (1..=16).map(token).collect::<String>().into_response();
+        }
+    }
     if let Some(stream) = model.answer_trial(kind, &request) {
         return stream.into_response();
     }
@@ -194,6 +211,10 @@ impl Call {
     pub fn answer(mut self, status: u16, body: Value) {
         let response = (StatusCode::from_u16(status).unwrap(), Json(body)).into_response();
         let _ = self.reply.take().unwrap().0.send(response);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.events.is_closed()
     }
 
     pub async fn cancelled(&mut self) {

@@ -2,6 +2,7 @@
 
 mod agents;
 mod client;
+mod corruption;
 mod cors;
 mod engine_misbehaviour;
 mod grpc_stand_ins;

@@ -121,8 +121,8 @@ async fn neither_losing_the_controller_nor_a_stale_route_disturbs_a_stream() {
     let call = engine.call().await;
 
     // A controller that keeps restarting, and knows less than the gateway.
-    let stale = Route { epoch: 4, engine: Some(engine.address.to_string()) };
-    for route in [stale, Route { epoch: 5, engine: None }] {
+    let stale = Route { epoch: 4, engine: Some(engine.address.to_string()), ..Route::default() };
+    for route in [stale, Route { epoch: 5, ..Route::default() }] {
         harness.controller.say_only(route).await;
     }
     call.stop("undisturbed").await;

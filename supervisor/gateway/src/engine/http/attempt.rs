@@ -13,6 +13,7 @@ use super::Adapter;
 use super::chunk::Counts;
 use super::continuation::{AllowedMethods, Continuation};
 use super::holdback::{HoldRules, Holdback};
+use super::repetition::Repetition;
 use super::reply_stream::Reply;
 use super::resume_method::{Resume, THINK_END};
 use super::token_counter::TokenCounter;
@@ -53,16 +54,21 @@ impl Attempt<'_> {
             self.prepare(&so_far, &method, identity).await?;
         let (mut holdback, mut counter) =
             (Holdback::new(rules), TokenCounter::new(self.choice, &so_far, &method));
+        let mut repetition = Repetition::default();
         let (reason, counts) = if tokens_left == Some(0) {
-            (Reason::Length, Counts::default())
+            (Some(Reason::Length), Counts::default())
         } else {
             let mut reply = self.open(body, &so_far, &method).await?;
             drop((so_far, method));
             self.writer.mark_accepted(self.model());
-            let reason = self.follow(&mut reply, &mut holdback, &mut counter, tokens_left).await?;
+            let ending =
+                self.follow(&mut reply, &mut holdback, &mut counter, &mut repetition, tokens_left);
+            let reason = ending.await?;
             self.adapter.slots.note_use();
             (reason, reply.counts)
         };
+        let Some(reason) = reason else { return Err(self.give_way(&repetition).await) };
+        self.vet_ending(&mut repetition, reason).await;
         if reason == Reason::Stop {
             self.recover_malformed_call(&mut holdback).await?;
         }
@@ -70,14 +76,16 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    /// Records the reply as it comes, all but its last piece, and says why it ended.
+    /// Records the reply as it comes, all but its last piece, and says why it ended. `None` if
+    /// it must be broken off to make room for a check of the engine.
     async fn follow(
         &self,
         reply: &mut Reply,
         holdback: &mut Holdback,
         counter: &mut TokenCounter,
+        repetition: &mut Repetition,
         tokens_left: Option<u32>,
-    ) -> Result<Reason> {
+    ) -> Result<Option<Reason>> {
         let limit = tokens_left.unwrap_or(u32::MAX);
         let mut before = reply.counts;
         while let Some(delta) = reply.next().await? {
@@ -92,21 +100,56 @@ impl Attempt<'_> {
             }
             if reply.is_past(limit) || !self.writer.has_room_for(delta.size()) {
                 reply.counts = before;
-                return Ok(Reason::Length);
+                return Ok(Some(Reason::Length));
             }
+            repetition.add(&delta, reply.counts.generated.saturating_sub(before.generated));
+            self.adapter.corruption.observe(repetition);
             before = reply.counts;
             self.writer.note_tokens(self.engine.epoch, self.choice, counter.tokens(&reply.counts));
             holdback.add(delta);
             if holdback.has_met_stop() {
-                return Ok(Reason::Stop);
+                return Ok(Some(Reason::Stop));
             }
             // Output that arrives with the finish reason stays in the last piece. Otherwise a
             // restart could continue the answer past its end.
             if let Some(piece) = reply.reason.is_none().then(|| holdback.release()).flatten() {
                 self.writer.record(counter.count(piece, &reply.counts));
             }
+            if reply.reason.is_none() && self.must_give_way(repetition) {
+                return Ok(None);
+            }
         }
-        reply.ending().ok_or_else(|| EngineError::failed("it ended the stream before the answer"))
+        let broken_off = || EngineError::failed("it ended the stream before the answer");
+        reply.ending().map(Some).ok_or_else(broken_off)
+    }
+
+    /// Whether the answer must leave the engine for a while. Endless answers may fill all of a
+    /// corrupt engine's places, and the check that would prove it would then never be run.
+    fn must_give_way(&self, repetition: &Repetition) -> bool {
+        repetition.current.as_ref().is_some_and(|it| self.adapter.corruption.is_blocked_by(it))
+            && self.writer.may_interrupt(self.choice)
+    }
+
+    /// Waits for the check, and returns an error after which the answer is continued.
+    async fn give_way(&self, repetition: &Repetition) -> EngineError {
+        if let Some(repeated) = &repetition.current {
+            self.adapter.corruption.cleared(repeated).await;
+        }
+        EngineError::Unavailable("the answer made room for a check of the engine".into())
+    }
+
+    /// Keeps an answer that ends in repetition open until the engine has been checked, so that
+    /// garbage is not handed over as a finished answer.
+    async fn vet_ending(&self, repetition: &mut Repetition, reason: Reason) {
+        let corruption = &self.adapter.corruption;
+        match repetition.finish().cloned() {
+            Some(repeated) => {
+                corruption.observe(repetition);
+                corruption.cleared_or_overdue(&repeated).await;
+            }
+            None if reason == Reason::Stop => corruption.note_service(),
+            None => {}
+        }
     }
 
     /// The most exact method that can continue from what the client has.

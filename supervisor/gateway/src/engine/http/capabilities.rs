@@ -4,8 +4,6 @@
 //! to begin an answer, and is then handed that beginning back. If it really continues, its prompt
 //! has grown by just those tokens.
 
-use std::time::Duration;
-
 use futures_util::future::try_join;
 use serde_json::json;
 
@@ -17,8 +15,6 @@ use crate::api::Object;
 use crate::engine::Result;
 use crate::transcript::Choice;
 
-/// The timeout for one test request, which needs only a few tokens.
-const SAMPLE_TIMEOUT: Duration = Duration::from_mins(2);
 /// The most tokens that are read of a test request's answer.
 const MAX_TOKENS: u32 = 32;
 
@@ -244,7 +240,7 @@ async fn sample(adapter: &Adapter, request: Object, steps: usize) -> Result<Opti
         let Reply { counts, prompt_ids, .. } = reply;
         Ok(counts.prompt.map(|prompt_tokens| Sample { prompt_tokens, prompt_ids, steps: seen }))
     };
-    let outcome = within(SAMPLE_TIMEOUT.min(adapter.probe_timeout), read).await;
+    let outcome = within(adapter.sample_timeout(), read).await;
     Ok(unless_declined(adapter, outcome).await?.flatten())
 }
 

@@ -8,9 +8,11 @@ mod capabilities;
 mod chunk;
 mod client;
 mod continuation;
+mod corruption_detector;
 mod dialect;
 mod holdback;
 mod kv_cache_slots;
+mod repetition;
 mod reply_stream;
 mod resume_method;
 mod stall_detector;
@@ -27,6 +29,8 @@ use axum::http::request::Parts;
 use axum::response::Response;
 use capabilities::Capabilities;
 use client::Client;
+use corruption_detector::{CorruptionDetector, record_healthy_answers};
+pub use corruption_detector::{Garbage, HealthyAnswers};
 pub use dialect::Dialect;
 use kv_cache_slots::Slots;
 pub use stall_detector::monitor;
@@ -38,6 +42,8 @@ use crate::api::{Api, Object};
 
 /// The timeout for a connection, and for a request that needs no inference.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+/// The timeout for a test request, which needs only a few tokens.
+const SAMPLE_TIMEOUT: Duration = Duration::from_mins(2);
 
 /// The connection details and the detected capabilities of one HTTP engine.
 pub struct Adapter {
@@ -45,17 +51,19 @@ pub struct Adapter {
     dialect: Dialect,
     model: String,
     pub supports: Capabilities,
+    pub corruption: CorruptionDetector,
     probe_timeout: Duration,
     slots: Slots,
 }
 
 impl Adapter {
     /// Checks that the engine generates a token, which `/health` does not prove, and detects its
-    /// capabilities.
+    /// capabilities. If there are no `healthy_answers` yet, this engine's are recorded.
     pub async fn connect(
         settings: &Settings,
         dialect: Dialect,
         address: &str,
+        healthy_answers: HealthyAnswers,
     ) -> Result<(Self, Models)> {
         let client = Client::new(address)?;
         let models =
@@ -67,12 +75,21 @@ impl Adapter {
         };
         let model = models.name_for("").to_owned();
         let supports = Capabilities::default();
+        let corruption = CorruptionDetector::new(healthy_answers, settings.hang);
+        let probe_timeout = settings.busy;
         let mut adapter =
-            Self { client, dialect, model, supports, probe_timeout: settings.busy, slots };
+            Self { client, dialect, model, supports, corruption, probe_timeout, slots };
         adapter.probe().await?;
         adapter.supports = capabilities::detect(&adapter).await?;
-        adapter.slots.restore(&adapter.client, settings.busy).await;
+        if adapter.corruption.healthy_answers.is_empty() {
+            adapter.corruption.healthy_answers = record_healthy_answers(&adapter).await;
+        }
         Ok((adapter, models))
+    }
+
+    /// Gives a new engine the contexts that an earlier one saved.
+    pub async fn restore_cache(&self) {
+        self.slots.restore(&self.client, self.probe_timeout).await;
     }
 
     /// Asks for one token.
@@ -96,6 +113,10 @@ impl Adapter {
     fn probe_request(&self, mut request: Object) -> Object {
         self.slots.mark_probe(&mut request);
         request.with("model", &self.model)
+    }
+
+    fn sample_timeout(&self) -> Duration {
+        SAMPLE_TIMEOUT.min(self.probe_timeout)
     }
 
     fn tokenizer<'a>(&'a self, model: &'a str) -> Tokenizer<'a> {

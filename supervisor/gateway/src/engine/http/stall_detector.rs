@@ -154,7 +154,8 @@ impl StallDetector<'_> {
         Ok(self.adapter.dialect.progress_in(&metrics.await?))
     }
 
-    /// Asks for a token when the engine owes none, and when it turns requests away.
+    /// Asks for a token when the engine owes none, and when it turns requests away. An idle
+    /// engine has its output checked too, so that garbage is found before a client meets it.
     async fn probe(&self) -> Infallible {
         let activity = &self.engine.activity;
         loop {
@@ -165,6 +166,9 @@ impl StallDetector<'_> {
                     sleep(TICKS_PER_READING * self.tick).await;
                 }
                 activity.note_progress();
+                if !is_wanted {
+                    self.adapter.corruption.request_check();
+                }
             }
             sleep(self.tick).await;
         }
