@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use ringkeeper_host::cgroup::Cgroup;
 use ringkeeper_host::process::{descendants, marked_with};
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -198,11 +199,14 @@ impl Lab {
         homes.flat_map(|home| marked_with("RINGKEEPER_HOME", &home.display().to_string())).collect()
     }
 
-    /// Removes the shared memory of this lab's runs, which a killed node leaves behind.
-    pub fn free_shared_memory(&self) {
+    /// Removes the shared memory and cgroups of this lab's runs, which a killed node leaves behind.
+    pub fn remove_leftovers(&self) {
         for node in fs::read_dir(self.home().join("run")).into_iter().flatten().flatten() {
             for link in fs::read_dir(node.path()).into_iter().flatten().flatten() {
-                let _ = fs::read_link(link.path()).map(fs::remove_dir_all);
+                match Cgroup::open(&link.path()) {
+                    Some(cgroup) => cgroup.remove(),
+                    None => drop(fs::read_link(link.path()).map(fs::remove_dir_all)),
+                }
             }
         }
     }
@@ -245,7 +249,7 @@ impl Drop for Lab {
                 break;
             }
         }
-        self.free_shared_memory();
+        self.remove_leftovers();
     }
 }
 

@@ -117,7 +117,7 @@ impl Site {
             processes.iter().copied().for_each(kill);
             processes.is_empty().then_some(())
         });
-        lab.free_shared_memory();
+        lab.remove_leftovers();
     }
 
     /// Heals every cut, and starts the machine's daemons as its service would.

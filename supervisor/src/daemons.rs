@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use ringkeeper_client::Failure;
 use ringkeeper_host::{Home, Lock, program};
 use ringkeeper_machine::daemons::{start, start_controller};
-use ringkeeper_machine::{Settings, gpus};
+use ringkeeper_machine::{Settings, damaged_state, gpus};
 use ringkeeper_monitor::daemon_log::{self, Timestamps};
 use ringkeeper_proto::{env, local};
 use rustix::process::Signal;
@@ -78,6 +78,7 @@ pub async fn run(home: Home, command: Command) -> Result<(), Failure> {
 async fn run_controller(home: Home, is_service: bool) -> Result<(), Failure> {
     let Some(lock) = take_lock(&home, &home.controller_lock(), is_service)? else { return Ok(()) };
     let settings = Settings::load(&home)?;
+    damaged_state::check_not_truncated(&home, &settings)?;
     let machine = settings.machine();
     let config = ringkeeper_control::Config {
         home: home.clone(),
@@ -115,6 +116,8 @@ fn node_config(
     let Some(index) = settings.nodes().iter().position(|node| *node == name) else {
         return Ok(None);
     };
+    let is_on_call = !is_service && index > 0 && settings.membership.is_none();
+    let may_revive = !is_service && index == 0 || is_on_call && !settings.has_service;
     Ok(Some(ringkeeper_node::Config {
         home: home.clone(),
         name,
@@ -123,11 +126,11 @@ fn node_config(
         probe_key: settings.secret().key_for("probes"),
         gpus: gpus::share(&gpus::of_machine(&settings), index, settings.local_nodes),
         is_spare: settings.is_spare,
-        is_on_call: !is_service && index > 0 && settings.membership.is_none(),
+        is_on_call,
         program: program::path().into(),
         controller: local::keepalive_channel(&home.controller_socket()),
         revive_controller: Box::new(move || {
-            if !is_service && index == 0 {
+            if may_revive {
                 // The controller may merely be stopped.
                 Lock::holder(&home.controller_lock()).inspect(|it| it.signal(Signal::CONT));
                 warn_unless(start_controller(&home));

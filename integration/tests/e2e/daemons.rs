@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ringkeeper_host::Home;
 use ringkeeper_integration::json::Status;
-use ringkeeper_integration::process::{freeze, kill, thaw};
+use ringkeeper_integration::process::{freeze, is_alive, kill, parent, thaw};
 use ringkeeper_integration::{Lab, wait_for};
 
 use crate::ring_job;
@@ -50,10 +50,62 @@ fn down_says_when_it_cannot_know_that_ranks_are_gone() {
     let lab = Lab::new();
     lab.write("supervisor.toml", "command = ['sleep', '600']");
     lab.run(["up", "--detach"]);
-    lab.await_running_after(0);
+    let rank = lab.await_running_after(0).pids()[0];
+    // A keeper that ran would continue its daemon.
+    freeze(parent(rank));
     freeze(daemons(lab.status()).unwrap()[1]);
     lab.await_job("the node to be missed", |job| job.state == "waiting");
     assert!(lab.run(["down"]).stderr.contains("node n0 is not heard"));
+    wait_for("the rank to end", || (!is_alive(rank)).then_some(()));
+}
+
+#[test]
+fn a_stopped_keeper_is_continued_and_recorded_and_restarts_nothing() {
+    let lab = Lab::new();
+    let _up = lab.up("command = ['sleep', '600']\ntimeouts.silent = '60s'");
+    let before = lab.await_running_after(0);
+    let keeper = parent(before.pids()[0]);
+    // A controller that is starved may miss a stop, so the keeper is stopped until one is seen.
+    let incident = wait_for("an incident", || {
+        stop_until_continued(keeper, || {});
+        lab.incidents().pop()
+    });
+    assert_eq!(incident.kind, "jitter");
+    assert!(incident.evidence[0].contains(&format!("its keeper, pid {keeper},")), "{incident:?}");
+
+    stop_until_continued(keeper, || kill(daemons(lab.status()).unwrap()[1]));
+    let after = lab.await_running_after(0);
+    assert_eq!((after.epoch, after.pids(), lab.faults().len()), (1, before.pids(), 0));
+}
+
+fn stop_until_continued(pid: u32, meanwhile: impl FnOnce()) {
+    freeze(pid);
+    meanwhile();
+    // The state alone would not show a stop that is still pending.
+    let is_stopping = |status: String| {
+        status.contains("State:\tT") || !status.contains("ShdPnd:\t0000000000000000")
+    };
+    let status = || std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    wait_for("it to be continued", || (!is_stopping(status())).then_some(()));
+}
+
+#[test]
+fn any_node_with_a_job_revives_the_controller() {
+    let lab = Lab::new();
+    lab.write("supervisor.toml", "command = ['sleep', '600']\nnodes = 2");
+    lab.run(["up", "--detach", "--local-nodes", "2"]);
+    lab.await_running_after(0);
+    let status = lab.status();
+    let others = [status.controller.unwrap().pid, status.nodes[0].pid];
+    others.into_iter().for_each(freeze);
+    others.into_iter().for_each(kill);
+
+    let is_new = |pid: &u32| *pid != others[0];
+    wait_for("the second node to start a controller", || {
+        lab.status().controller.map(|it| it.pid).filter(is_new)
+    });
+    assert_eq!(lab.run(["down"]).code, Some(0));
+    wait_for("all to end", || lab.processes().is_empty().then_some(()));
 }
 
 #[test]

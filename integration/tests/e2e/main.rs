@@ -1,12 +1,14 @@
 //! The product as its users meet it: real processes, real signals.
 
 mod alarms;
+mod cgroups;
 mod checkpoint_commands;
 mod checkpointed_jobs;
 mod children;
 mod cluster;
 mod containers;
 mod daemons;
+mod damaged_state;
 mod diagnosis;
 mod drills;
 mod engines;

@@ -88,6 +88,11 @@ impl Client {
         self.call(|it| async { operator(it).get_status(StatusRequest::default()).await }).await
     }
 
+    /// Why the leader's store takes no commits, if a leader answers and that is so.
+    pub async fn store_error(&self) -> Option<String> {
+        self.status(false).await.ok()?.live()?.controller?.store_error
+    }
+
     /// Every incident that is remembered, oldest first. It starts no controller.
     pub async fn incidents(&self) -> Result<Answer<Vec<Incident>>, Failure> {
         let call = |it| async {

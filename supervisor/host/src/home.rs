@@ -75,6 +75,15 @@ impl Home {
         self.0.join("run").join(format!("node-{node}"))
     }
 
+    /// The nodes that have a folder here, whatever the settings say.
+    pub fn nodes(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.0.join("run")).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.path().is_dir());
+        folders
+            .filter_map(|it| Some(it.file_name().to_str()?.strip_prefix("node-")?.into()))
+            .collect()
+    }
+
     /// The lock that a node's daemon holds while it runs.
     pub fn node_lock(&self, node: &str) -> PathBuf {
         self.0.join("run").join(format!("node-{node}.lock"))

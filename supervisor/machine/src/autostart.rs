@@ -9,7 +9,7 @@ use ringkeeper_host::{Home, Lock};
 use ringkeeper_proto::operator::{Description, Incident, Job, Status};
 use tokio::time::{sleep, timeout};
 
-use crate::{Settings, daemons};
+use crate::{Settings, SettingsError, daemons, damaged_state};
 
 const READY_TIMEOUT: Duration = Duration::from_secs(30);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,7 +25,9 @@ struct OnDemand(Home);
 
 impl OnDemand {
     fn record(&self) -> Result<Record, Failure> {
-        Ok(Record::open(&self.0, Settings::load(&self.0)?.etcd.as_ref())?)
+        let settings = Settings::load(&self.0)?;
+        damaged_state::check_not_truncated(&self.0, &settings)?;
+        Ok(Record::open(&self.0, settings.etcd.as_ref())?)
     }
 }
 
@@ -42,7 +44,11 @@ impl LocalController for OnDemand {
     }
 
     fn has_record(&self) -> Result<bool, Failure> {
-        Ok(!Settings::load(&self.0)?.is_relay())
+        match Settings::load(&self.0) {
+            // A controller that runs has its settings, and reading the record reports the damage.
+            Err(SettingsError::Damaged { .. }) => Ok(true),
+            settings => Ok(!settings?.is_relay()),
+        }
     }
 
     async fn status(&self, all_runs: bool) -> Result<Status, Failure> {
@@ -98,6 +104,8 @@ pub async fn await_retirement(home: &Home) {
     let Some(settings) = Settings::load(home).ok().filter(|it| !it.stays()) else { return };
     let retired = async {
         while daemons::any_runs(home, &settings) && !has_live_jobs(home).await {
+            // A node daemon that is stopped would leave its ranks running.
+            daemons::resume(home, &settings);
             sleep(POLL).await;
         }
     };

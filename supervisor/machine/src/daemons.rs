@@ -36,6 +36,18 @@ pub async fn stop(home: &Home, settings: &Settings) -> Result<(), Failure> {
     terminate(holders(home, settings)).await
 }
 
+/// Like [`stop`], for a home whose settings may be unreadable.
+pub(crate) async fn stop_all(home: &Home) -> Result<(), Failure> {
+    let nodes = home.nodes().into_iter().map(|node| home.node_lock(&node));
+    let locks = [home.controller_lock()].into_iter().chain(nodes);
+    terminate(locks.filter_map(|lock| Lock::holder(&lock))).await
+}
+
+/// Continues the daemons, in case any is stopped.
+pub(crate) fn resume(home: &Home, settings: &Settings) {
+    holders(home, settings).for_each(|daemon| daemon.signal(Signal::CONT));
+}
+
 /// Ends the daemons whose program file has been replaced since they started.
 /// Returns whether there were any.
 pub async fn stop_if_outdated(home: &Home, settings: &Settings) -> Result<bool, Failure> {
@@ -83,8 +95,11 @@ pub fn start(home: &Home, lock: &Path, arguments: &[&str]) -> io::Result<()> {
     if Lock::is_held(lock) {
         return Ok(());
     }
-    let log =
-        File::options().create(true).append(true).open(home.daemon_log(&arguments.join("-")))?;
+    let path = home.daemon_log(&arguments.join("-"));
+    let log = File::options().create(true).append(true).open(&path).map_err(|error| {
+        let advice = "A daemon cannot start without its log, so make the home writable.";
+        io::Error::new(error.kind(), format!("cannot write {}: {error}\n{advice}", path.display()))
+    })?;
     keep_descriptors_from_children();
     let mut command = tokio::process::Command::new(program::path());
     command.args(arguments).env(Home::VARIABLE, home.root()).current_dir("/");

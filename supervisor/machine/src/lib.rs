@@ -6,6 +6,7 @@
 
 mod autostart;
 pub mod daemons;
+pub mod damaged_state;
 mod etcd_flags;
 pub mod gpus;
 mod machine_flags;

@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use ringkeeper_host::cgroup::Cgroup;
 use ringkeeper_proto::env;
 use ringkeeper_proto::node::{Launch, Slot};
 use tokio::process::Child;
@@ -15,8 +16,9 @@ use crate::container::remove_by_marker;
 use crate::file_thread::FileThread;
 use crate::keeper::protocol::Connection;
 use crate::keeper::rank_files::{IMPORT_LOG, notes_file};
+use crate::keeper_watch::KeeperWatch;
 use crate::launch_id::LaunchId;
-use crate::launcher::start_keeper;
+use crate::launcher::{ConnectedKeeper, start_keeper};
 use crate::managed_process::ManagedProcess;
 use crate::start_report::StartReport;
 
@@ -88,12 +90,15 @@ pub(crate) struct WarmSpare {
     /// `None` once the spare has been dismissed.
     connection: Option<Connection>,
     keeper: Child,
+    /// `None` once the spare has become a rank, whose keeper is watched with it.
+    keeper_watch: Option<KeeperWatch>,
+    cgroup_link: Option<PathBuf>,
     /// The marker of its container, if it has one.
     marker: Option<PathBuf>,
     /// The path of its notes, beside which its keeper reports that it has ended.
     notes: Option<PathBuf>,
     /// Whether it has become a rank. It stays listed, in case its keeper dies before it has renamed
-    /// the marker.
+    /// the marker or the link.
     is_woken: bool,
 }
 
@@ -123,11 +128,23 @@ impl WarmSpare {
         let (connection, keeper) = start_keeper(&files, &spec).await?;
         let marker = spec.container.map(|container| container.marker);
         let notes = spec.scratch.as_deref().map(notes_file);
-        Ok(Self { slot, connection: Some(connection), keeper, marker, notes, is_woken: false })
+        Ok(Self {
+            slot,
+            connection: Some(connection),
+            keeper_watch: keeper.id().and_then(KeeperWatch::new),
+            keeper,
+            cgroup_link: spec.cgroup_link,
+            marker,
+            notes,
+            is_woken: false,
+        })
     }
 
-    /// Removes the container that the keeper has left, if it was killed.
+    /// Removes the cgroup or the container that the keeper has left, if it was killed.
     fn clean_up(self) {
+        if let Some(link) = self.cgroup_link {
+            tokio::task::spawn_blocking(move || Cgroup::open(&link).map(Cgroup::remove));
+        }
         if let Some(marker) = self.marker {
             tokio::task::spawn_blocking(|| Handle::current().block_on(remove_by_marker(marker)));
         }
@@ -155,13 +172,14 @@ impl WarmSpares {
         self.spares.push(spare);
     }
 
-    /// Takes the connection to the keeper of the spare that can fill `slot`. A launch spec on it wakes
+    /// Takes the keeper of the spare that can fill `slot`. A launch spec that is sent to it wakes
     /// the spare, or is started cold if the spare cannot take it up.
-    pub fn take(&mut self, slot: Slot) -> Option<Connection> {
+    pub fn take(&mut self, slot: Slot) -> Option<ConnectedKeeper> {
         let spare =
             self.spares.iter_mut().find(|it| it.replaces(slot) && it.connection.is_some())?;
-        spare.is_woken = true;
-        spare.connection.take()
+        (spare.is_woken, spare.keeper_watch) = (true, None);
+        let (connection, pid) = (spare.connection.take()?, spare.keeper.id());
+        Some(ConnectedKeeper { connection, pid, warnings: Vec::new() })
     }
 
     /// Dismisses the spares of all other runs.
@@ -182,8 +200,9 @@ impl WarmSpares {
     }
 
     /// Notes the spares that have ended unasked, and cleans up after the keepers that have exited.
-    pub fn sample(&mut self, ranks: &mut [ManagedProcess]) {
+    pub fn sample(&mut self, elapsed: Duration, ranks: &mut [ManagedProcess]) {
         let exited = self.spares.extract_if(.., |spare| {
+            spare.keeper_watch.iter_mut().for_each(|keeper| keeper.sample(elapsed));
             let has_exited = !matches!(spare.keeper.try_wait(), Ok(None));
             let is_reported = || spare.notes.as_deref().and_then(StartReport::read).is_some();
             if spare.connection.is_some() && (has_exited || is_reported()) {

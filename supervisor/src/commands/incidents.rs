@@ -39,6 +39,10 @@ pub struct Args {
 pub async fn run(home: &Home, args: Args) -> Result<(), Failure> {
     let mut incidents = merged::incidents(home).await?;
     let Some(id) = args.id else {
+        if let Some(error) = ringkeeper_machine::client(home).store_error().await {
+            let error = plain(&error);
+            print::to_stderr(format_args!("warning: new incidents are missing here: {error}"));
+        }
         incidents.retain(|incident| !is_system_job(&incident.job));
         if args.json {
             print::json(&incidents);

@@ -4,6 +4,8 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use rusqlite::{Error, ErrorCode, ffi};
+
 use super::{FORMAT, Term};
 
 /// Why a call to the store failed.
@@ -32,7 +34,7 @@ pub enum StoreError {
         found: u32,
     },
     /// SQLite has reported an error.
-    #[error("cannot use the controller's state in {path}: {source}")]
+    #[error("cannot use the controller's state in {path}: {source}{}", sqlite_advice(source))]
     Sqlite {
         /// The database file.
         path: PathBuf,
@@ -74,4 +76,37 @@ pub enum StoreError {
         /// What is wrong with the value.
         problem: String,
     },
+}
+
+impl StoreError {
+    /// The error for an SQLite file that is empty, and is known to have held jobs.
+    pub fn truncated(path: PathBuf) -> Self {
+        let problem = "the file is empty, although ranks have been started".into();
+        let source = Error::SqliteFailure(ffi::Error::new(ffi::SQLITE_CORRUPT), Some(problem));
+        Self::Sqlite { path, source }
+    }
+
+    /// Whether the SQLite file, or a value in it, cannot be decoded.
+    pub fn is_damaged_file(&self) -> bool {
+        matches!(self, Self::Sqlite { source, .. } if is_damage(source))
+    }
+}
+
+fn is_damage(error: &Error) -> bool {
+    match error {
+        Error::SqliteFailure(error, _) => {
+            matches!(error.code, ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt)
+        }
+        Error::FromSqlConversionFailure(..)
+        | Error::InvalidColumnType(..)
+        | Error::Utf8Error(..) => true,
+        _ => false,
+    }
+}
+
+fn sqlite_advice(error: &Error) -> &'static str {
+    const REPAIR: &str = "\nThe file is damaged. Restore it from a backup, or move it away to start \
+                          with no jobs and no incidents.\n\
+                          Until then, `supervisor down` still ends all ranks on this machine.";
+    if is_damage(error) { REPAIR } else { "" }
 }

@@ -264,7 +264,7 @@ mod tests {
         let (_folder, store) = open();
         store.writer.lock().await.execute_batch("INSERT INTO jobs VALUES (1, 'damaged')").unwrap();
 
-        assert!(store.job(RunId(1)).await.is_err());
+        assert!(store.job(RunId(1)).await.is_err_and(|error| error.is_damaged_file()));
         assert_eq!(store.job(RunId(2)).await.unwrap(), None);
     }
 }

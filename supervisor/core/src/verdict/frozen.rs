@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{JobView, SeenRank, Verdict};
 use crate::nodes::MAX_SKEW;
+use crate::signal::KEEPER_TITLE;
 use crate::{Child, Culprit, Kind, Short};
 
 /// The shortest silence that counts. A shorter one is an ordinary gap between heartbeats on a busy
@@ -27,11 +28,15 @@ pub(super) fn silent_for(view: &JobView, limit: Duration) -> Option<Verdict> {
 }
 
 impl Verdict {
-    /// Names a silent rank, and the child of it that is stopped if there is one.
+    /// Names a silent rank, and its child or keeper that is stopped if there is one.
     pub(crate) fn blame_silence(&mut self, view: &JobView, seen: SeenRank) {
         let (process, silence) = (seen.process, Short(seen.process.silence()));
         let stopped = process.stopped.filter(|stopped| Some(stopped.pid) != process.pid);
         let title = process.stopped_title.clone();
+        if let Some(keeper) = stopped.filter(|_| title == KEEPER_TITLE) {
+            let detail = format!("had its keeper, pid {}, stopped for {silence}", keeper.pid);
+            return self.blame(view.culprit(seen), detail);
+        }
         let child = stopped.map(|stopped| Child { pid: stopped.pid, title, ..Child::default() });
         let detail = match (&child, process.stopped) {
             (Some(Child { pid, title, .. }), _) if !title.is_empty() => {

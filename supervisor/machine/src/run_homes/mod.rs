@@ -13,6 +13,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use ringkeeper_client::{Answer, Failure};
+use ringkeeper_host::cgroup::Cgroup;
 use ringkeeper_host::{Home, make_private};
 use ringkeeper_monitor::MonitoringSettings;
 use serde::{Deserialize, Serialize};
@@ -94,11 +95,15 @@ pub(crate) fn remove_runtime_files(home: &Home) {
     if !is_run_home(home) || has_daemons(home) {
         return;
     }
-    // A node that was killed leaves its shared memory behind, with links to it in its own folder.
+    // A node that was killed leaves shared memory and cgroups behind, with links in its own folder.
     let runtime = home.root().join("run");
     let links = entries(&runtime).flat_map(|folder| entries(&folder));
-    for target in links.filter_map(|link| fs::read_link(link).ok()) {
-        if target.starts_with("/dev/shm") {
+    for link in links {
+        if let Some(cgroup) = Cgroup::open(&link) {
+            cgroup.remove();
+        } else if let Some(target) =
+            fs::read_link(link).ok().filter(|it| it.starts_with("/dev/shm"))
+        {
             let _ = fs::remove_dir_all(target);
         }
     }

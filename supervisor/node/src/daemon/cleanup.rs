@@ -5,12 +5,9 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::Daemon;
-use crate::container::{MARKER_SUFFIX, remove_by_marker};
 use crate::file_thread::FileThread;
 use crate::launch_id::LaunchId;
-use crate::launcher::KEEPER_SUFFIX;
-use crate::shm_leftovers::{self, RECORD_SUFFIX};
-use crate::{offline_watchdog, run_shm_folders};
+use crate::{leftovers, offline_watchdog, run_shm_folders};
 
 /// The parts of the orders that decide what is kept on disk.
 #[derive(Clone, Default, PartialEq)]
@@ -37,18 +34,17 @@ pub(super) async fn follow_orders(mut wanted: watch::Receiver<WantedFiles>, file
 }
 
 impl Daemon {
-    /// Removes the socket, container and shared memory that a keeper has left behind.
+    /// Removes the cgroup, socket, container and shared memory that a keeper has left behind.
     pub(super) fn clean_up_after(&mut self, id: LaunchId) {
-        let [socket, marker, record] =
-            [KEEPER_SUFFIX, MARKER_SUFFIX, RECORD_SUFFIX].map(|it| id.file(&self.folder, it));
-        let socket_removed = self.files.run(|_| std::fs::remove_file(socket));
+        // Launches wait in the same queue, so no replacement starts beside a process of the cgroup.
+        let ended = self.files.run(move |it| leftovers::remove_cgroup_and_socket(&it.folder, id));
+        let folder = self.folder.clone();
         while self.cleanups.try_join_next().is_some() {}
         // These steps retry for seconds, which must not hold up launches on the file thread.
-        self.cleanups.spawn_blocking(|| {
+        self.cleanups.spawn_blocking(move || {
             Handle::current().block_on(async {
-                let _ = socket_removed.await;
-                remove_by_marker(marker).await;
-                shm_leftovers::finish(record).await;
+                ended.await;
+                leftovers::remove_container_and_memory(folder, id).await;
             });
         });
     }

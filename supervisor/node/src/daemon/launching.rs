@@ -6,9 +6,8 @@ use ringkeeper_proto::node::{Launch, Slot};
 
 use super::{Daemon, Event};
 use crate::file_thread::FileThread;
-use crate::keeper::protocol::Connection;
 use crate::launch_id::{LaunchId, core_slot};
-use crate::launcher::start_keeper;
+use crate::launcher::{ConnectedKeeper, start_keeper};
 use crate::managed_process::ManagedProcess;
 use crate::memory_floor;
 use crate::warm_spares::{SPARE_BYTES, Spare, WarmSpare};
@@ -77,14 +76,14 @@ impl Daemon {
     }
 }
 
-/// Wakes the spare, or else starts a keeper. Also returns the warnings of the preflight checks.
+/// Wakes the spare, or else starts a keeper.
 async fn start(
     files: FileThread,
     id: LaunchId,
     launch: Launch,
-    spare: Option<Connection>,
+    spare: Option<ConnectedKeeper>,
     had_spare: bool,
-) -> Result<(Connection, Vec<String>), String> {
+) -> Result<ConnectedKeeper, String> {
     let prepared = files.run(move |launcher| {
         let mut spec = launcher.launch_spec(id, &launch)?;
         let mut warnings = launcher.preflight(&launch, &spec)?;
@@ -100,14 +99,15 @@ async fn start(
     });
     let (spec, mut warnings) = prepared.await?;
     if let Some(mut keeper) = spare
-        && keeper.send(&spec).await.is_ok()
+        && keeper.connection.send(&spec).await.is_ok()
     {
-        return Ok((keeper, warnings));
+        return Ok(ConnectedKeeper { warnings, ..keeper });
     }
     if had_spare {
         let rank = id.slot.rank;
         warnings
             .push(format!("rank {rank}: this restart is cold, since no replacement was parked"));
     }
-    Ok((start_keeper(&files, &spec).await?.0, warnings))
+    let (connection, keeper) = start_keeper(&files, &spec).await?;
+    Ok(ConnectedKeeper { connection, pid: keeper.id(), warnings })
 }

@@ -31,7 +31,9 @@ use crate::keeper::protocol::Connection;
 use crate::last_seen::LastSeen;
 use crate::launch_id::{LaunchId, core_slot};
 use crate::launch_rules::WantedSlots;
-use crate::launcher::{KEEPER_SUFFIX, Launcher, NODE_SOCKET, earlier_launches, nccl_plugin};
+use crate::launcher::{
+    ConnectedKeeper, KEEPER_SUFFIX, Launcher, NODE_SOCKET, earlier_launches, nccl_plugin,
+};
 use crate::managed_process::{ManagedProcess, ProcessEvent};
 use crate::offline_watchdog::Watchdogs;
 use crate::peer_probes::Probes;
@@ -160,7 +162,8 @@ impl Daemon {
         let incoming = local::incoming(&daemon.folder.join(NODE_SOCKET))?;
         tokio::spawn(Server::builder().serve_with_incoming(service, incoming));
         tokio::spawn(tasks::subscribe(controller.clone(), name, program, daemon.folder.clone()));
-        tokio::spawn(uplink::maintain(controller, revive_controller, reports, events));
+        let is_on_call = daemon.is_on_call;
+        tokio::spawn(uplink::maintain(controller, revive_controller, is_on_call, reports, events));
         let wanted_files = daemon.wanted_files.subscribe();
         daemon.cleanups.spawn(cleanup::follow_orders(wanted_files, daemon.files.clone()));
         Ok(daemon)
@@ -171,8 +174,11 @@ impl Daemon {
         let mut process = ManagedProcess::new(id, self.files.clone());
         if let Ok(stream) = local::connect(&id.file(&self.folder, KEEPER_SUFFIX)) {
             tracing::info!(slot = %id, "adopted a keeper");
-            let connected = async { Ok((Connection::new(stream), Vec::new())) };
-            process.connect(connected, self.events.0.clone());
+            let mut connection = Connection::new(stream);
+            let (pid, warnings) = (connection.peer_pid(), Vec::new());
+            let keeper = ConnectedKeeper { connection, pid, warnings };
+            process.connect(async { Ok(keeper) }, self.events.0.clone());
+            process.is_adopted = true;
             self.managed.push(process);
         } else {
             // The process is not reported, so the controller counts it as lost with the node.
@@ -227,7 +233,7 @@ impl Daemon {
         let may_have_grown = std::mem::replace(&mut self.newest_pid, newest_pid) != newest_pid;
         self.managed.iter_mut().for_each(|process| process.sample(elapsed, may_have_grown));
         self.gpus.sample(elapsed, &mut self.managed);
-        self.warm_spares.sample(&mut self.managed);
+        self.warm_spares.sample(elapsed, &mut self.managed);
         memory_floor::enforce_floors(&mut self.managed, &mut self.warm_spares);
         self.probes.receive(elapsed, gap > 2 * MAX_CLOCK_STEP);
         self.watchdogs.check(elapsed, &mut self.managed, &self.probes);
@@ -249,6 +255,8 @@ impl Daemon {
                     process.handle_event(event, &self.exits, &self.folder);
                 }
                 if has_keeper_exited {
+                    // As in `adopt`, a process that is not reported counts as lost with the node.
+                    self.managed.retain(|process| !process.is_unknown());
                     self.clean_up_after(id);
                 }
             }

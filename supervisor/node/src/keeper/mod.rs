@@ -3,6 +3,7 @@
 //!
 //! A keeper outlives its node daemon for a while, so restarting the daemon does not touch the rank.
 
+mod daemon_watch;
 mod output;
 mod output_analyzer;
 mod parked;
@@ -19,21 +20,22 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ringkeeper_host::process::Identity;
+use ringkeeper_host::cgroup::Cgroup;
+use ringkeeper_host::process::{self, Identity};
 use ringkeeper_proto::local;
+use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 use tokio_stream::StreamExt;
 
+use self::daemon_watch::{Action, DaemonWatch};
 use self::output::Output;
 use self::protocol::{Connection, Ending, Exit, LaunchSpec, State};
 use self::rank_files::RankFiles;
 use self::workload::{Workload, WorkloadEvent};
 use crate::launch_rules::Order;
 
-/// How long a keeper whose daemon has gone waits for the next one.
-const ADOPTION_TIMEOUT: Duration = Duration::from_secs(30);
 /// The time between SIGTERM and SIGKILL when the keeper stops a rank without an order.
 const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(1);
 /// How often SIGKILL is repeated until a tree is gone, since it may fork while it is being killed.
@@ -48,9 +50,13 @@ pub async fn run() -> io::Result<()> {
     let mut node = Connection::new(stream.try_into()?);
     let Some(mut spec) = node.receive::<LaunchSpec>().await.transpose()? else { return Ok(()) };
 
+    // The kernel sends SIGHUP to a stopped keeper whose daemon dies, since that orphans its process
+    // group. The signal is caught, because a rank would inherit the setting to ignore it.
+    let _hangups = signal(SignalKind::hangup())?;
     let mut terminations = signal(SignalKind::terminate())?;
     let mut owner_ended = std::pin::pin!(ended(spec.owner.clone()));
     let mut keeper = Keeper::new(node, spec.log.clone())?;
+    keeper.cgroup = spec.cgroup_link.as_deref().and_then(Cgroup::create);
     let mut parked = None;
     if spec.is_parked {
         keeper.start(&mut spec);
@@ -61,13 +67,23 @@ pub async fn run() -> io::Result<()> {
         };
         let Some(woken) = woken else {
             keeper.kill_parked().await;
-            keeper.output.close();
+            keeper.close();
             return Ok(());
         };
         parked = Some(std::mem::replace(&mut spec, woken));
     }
     let mut daemons = local::incoming(&spec.socket)?;
+    if let (Some(cgroup), Some(link), Some(_)) = (&mut keeper.cgroup, &spec.cgroup_link, &parked) {
+        // A daemon ends the cgroup of any launch that has no socket, as that of the spare has not.
+        cgroup.move_link(link);
+    }
     match parked {
+        // The next daemon may have looked for keepers before the socket was there. It would then
+        // start the rank a second time.
+        _ if keeper.node.as_mut().is_some_and(Connection::is_closed) => {
+            keeper.kill_parked().await;
+            (keeper.node, keeper.is_dismissed) = (None, true);
+        }
         Some(parked) => keeper.wake(&parked, &mut spec).await,
         None => keeper.start(&mut spec),
     }
@@ -83,13 +99,15 @@ pub async fn run() -> io::Result<()> {
             order = receive(&mut keeper.node) => keeper.obey(order),
             Some(Ok(daemon)) = daemons.next() => keeper.attach_to(Connection::new(daemon)).await,
             () = until(keeper.kill_at) => keeper.kill(),
-            () = until(keeper.abandoned_at), if !keeper.is_dismissed => keeper.shut_down(),
+            () = sleep_until(keeper.daemon_watch.next_check), if !keeper.is_dismissed => {
+                keeper.check_daemon().await;
+            }
             () = &mut owner_ended, if !keeper.is_dismissed => keeper.shut_down(),
             _ = terminations.recv() => keeper.shut_down(),
         }
     }
     let _ = std::fs::remove_file(&spec.socket);
-    keeper.output.close();
+    keeper.close();
     Ok(())
 }
 
@@ -97,6 +115,7 @@ struct Keeper {
     node: Option<Connection>,
     /// `None` once all of the rank's processes are gone.
     workload: Option<Workload>,
+    cgroup: Option<Cgroup>,
     output: Output,
     /// The writing ends of the output pipes, kept for as long as a rank may still be started.
     pipes: Option<[OwnedFd; 2]>,
@@ -107,7 +126,7 @@ struct Keeper {
     exit: Option<(Exit, Instant)>,
     is_stopping_gently: bool,
     kill_at: Option<Instant>,
-    abandoned_at: Option<Instant>,
+    daemon_watch: DaemonWatch,
     is_dismissed: bool,
     errors_sent: Instant,
 }
@@ -118,6 +137,7 @@ impl Keeper {
         Ok(Self {
             node: Some(node),
             workload: None,
+            cgroup: None,
             output,
             pipes: Some(pipes),
             rank_files: RankFiles::new()?,
@@ -126,7 +146,7 @@ impl Keeper {
             exit: None,
             is_stopping_gently: false,
             kill_at: None,
-            abandoned_at: None,
+            daemon_watch: DaemonWatch::new(),
             is_dismissed: false,
             errors_sent: Instant::now(),
         })
@@ -138,7 +158,8 @@ impl Keeper {
         (self.started, self.exit, self.state.ancestor) = (Instant::now(), None, None);
         let Some([out, err]) = &self.pipes else { return };
         let pipes = out.try_clone().and_then(|out| Ok([out, err.try_clone()?]));
-        match pipes.map_err(|error| error.to_string()).and_then(|it| Workload::start(spec, it)) {
+        let start = |pipes| Workload::start(spec, self.cgroup.as_ref(), pipes);
+        match pipes.map_err(|error| error.to_string()).and_then(start) {
             Ok(workload) => self.workload = Some(workload),
             Err(reason) => self.exit = Some((Exit::now(Ending::NotStarted(reason)), self.started)),
         }
@@ -153,15 +174,34 @@ impl Keeper {
                 self.is_dismissed = true;
                 self.kill();
             }
-            None => {
-                (self.node, self.abandoned_at) = (None, Some(Instant::now() + ADOPTION_TIMEOUT))
-            }
+            None => (self.node, self.daemon_watch) = (None, DaemonWatch::new()),
         }
     }
 
     async fn attach_to(&mut self, node: Connection) {
-        (self.node, self.abandoned_at) = (Some(node), None);
+        (self.node, self.daemon_watch) = (Some(node), DaemonWatch::new());
         self.send_state().await;
+    }
+
+    async fn check_daemon(&mut self) {
+        let is_heard = self.node.as_mut().is_some_and(|node| !node.has_unread());
+        match self.daemon_watch.check(is_heard) {
+            Action::Probe => self.send_state().await,
+            Action::Wait => {}
+            Action::ContinueDaemon => {
+                if let Some(daemon) = self.node.as_mut().and_then(Connection::peer_pid) {
+                    process::signal(daemon, Signal::CONT);
+                }
+            }
+            Action::EndRank => self.shut_down(),
+        }
+    }
+
+    fn close(mut self) {
+        if let Some(cgroup) = self.cgroup.take() {
+            cgroup.remove();
+        }
+        self.output.close();
     }
 
     fn shut_down(&mut self) {
@@ -181,6 +221,8 @@ impl Keeper {
     fn kill(&mut self) {
         self.kill_at = self.workload.as_mut().map(|workload| {
             workload.kill();
+            // This also reaches a process that has become another user's.
+            self.cgroup.iter().for_each(Cgroup::kill);
             Instant::now() + KILL_INTERVAL
         });
     }
@@ -243,6 +285,9 @@ impl Keeper {
         let start_marks = self.output.analyzer.start_marks(self.started.into_std());
         let state = State { age, exit, is_gone, diagnosis, start_marks, ..self.state.clone() };
         if let Some(node) = &mut self.node {
+            if !node.has_unread() {
+                self.daemon_watch.hear();
+            }
             // If the daemon is gone, the next read from it says so.
             let _ = node.send(&state).await;
         }

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
 
+use ringkeeper_host::cgroup::Cgroup;
 use ringkeeper_host::process::{self, Stat};
 use rustix::process::{
     Signal, WaitOptions, getpid, set_child_subreaper, set_parent_process_death_signal, wait,
@@ -28,7 +29,11 @@ pub(crate) struct ProcessTree {
 impl ProcessTree {
     /// Starts the rank. Call it from the main thread, since the rank dies with the thread that
     /// spawned it.
-    pub fn spawn(spec: &LaunchSpec, [stdout, stderr]: [OwnedFd; 2]) -> Result<Self, String> {
+    pub fn spawn(
+        spec: &LaunchSpec,
+        cgroup: Option<&Cgroup>,
+        [stdout, stderr]: [OwnedFd; 2],
+    ) -> Result<Self, String> {
         let (program, arguments) = spec.command.split_first().ok_or("the command is empty")?;
         if !spec.folder.is_dir() {
             return Err(format!(
@@ -43,6 +48,12 @@ impl ProcessTree {
         command.stdout(stdout).stderr(stderr);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        if let Some(procs) = cgroup.and_then(|cgroup| cgroup.procs_file().ok()) {
+            // A rank that may not join runs without the cgroup.
+            let join = move || rustix::io::write(&procs, b"0").map(drop).or(Ok(()));
+            // SAFETY: as above.
+            unsafe { command.pre_exec(join) };
+        }
 
         set_child_subreaper(Some(getpid())).map_err(|error| error.to_string())?;
         let children = unix::signal(SignalKind::child()).map_err(|error| error.to_string())?;

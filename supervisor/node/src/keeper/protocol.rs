@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
@@ -32,6 +33,8 @@ pub(crate) struct LaunchSpec {
     pub log: PathBuf,
     /// The socket at which a restarted daemon finds the keeper.
     pub socket: PathBuf,
+    /// Where the keeper links to the rank's cgroup. Without this it makes none.
+    pub cgroup_link: Option<PathBuf>,
     /// A folder for this launch alone, which the keeper makes and removes.
     pub scratch: Option<PathBuf>,
     pub container: Option<ContainerSpec>,
@@ -166,8 +169,35 @@ impl Connection {
 
     /// Whether the other side has read enough for a message to be sent without waiting.
     pub fn has_room(&mut self) -> bool {
-        let mut socket = [PollFd::new(self.0.get_mut().get_ref(), PollFlags::OUT)];
-        poll(&mut socket, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        !self.poll_now().is_empty()
+    }
+
+    /// Whether the other side has closed the socket, even if messages from it are still unread.
+    pub fn is_closed(&mut self) -> bool {
+        self.poll_now().contains(PollFlags::HUP)
+    }
+
+    /// Whether the other side has yet to read something that we have sent.
+    pub fn has_unread(&mut self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: the request writes one integer, which outlives the call.
+        unsafe { libc::ioctl(self.stream().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        bytes > 0
+    }
+
+    /// The process that listened, connected or made the pair of sockets at the other end.
+    pub fn peer_pid(&mut self) -> Option<u32> {
+        self.stream().peer_cred().ok()?.pid()?.try_into().ok().filter(|pid| *pid != 0)
+    }
+
+    fn poll_now(&mut self) -> PollFlags {
+        let mut socket = [PollFd::new(self.stream(), PollFlags::OUT)];
+        let _ = poll(&mut socket, Some(&Timespec::default()));
+        socket[0].revents()
+    }
+
+    fn stream(&mut self) -> &UnixStream {
+        self.0.get_mut().get_ref()
     }
 
     /// Decodes the next line. Returns `None` once the other side is gone. Safe to cancel.
@@ -180,6 +210,21 @@ impl Connection {
 mod tests {
     use super::*;
     use crate::launch_rules::Order;
+
+    #[tokio::test]
+    async fn a_peer_that_reads_nothing_or_has_gone_is_known_without_its_help() {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let [mut ours, mut theirs] = [ours, theirs].map(Connection::new);
+        ours.send(&Order::Dismiss).await.unwrap();
+        assert!(ours.has_unread());
+        theirs.receive::<Order>().await.unwrap().unwrap();
+        assert!(!ours.has_unread() && !ours.is_closed());
+
+        theirs.send(&Order::Dismiss).await.unwrap();
+        // Unlike a drop, this also closes the copy that a fork in another test may hold.
+        rustix::net::shutdown(theirs.stream(), rustix::net::Shutdown::Both).unwrap();
+        assert!(ours.is_closed());
+    }
 
     #[tokio::test]
     async fn a_line_that_cannot_be_decoded_is_an_error_and_the_next_still_arrives() {

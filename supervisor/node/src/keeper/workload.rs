@@ -3,6 +3,7 @@
 use std::future::pending;
 use std::os::fd::OwnedFd;
 
+use ringkeeper_host::cgroup::Cgroup;
 use rustix::process::Signal;
 
 use super::process_tree::ProcessTree;
@@ -22,12 +23,16 @@ pub(crate) enum WorkloadEvent {
 }
 
 impl Workload {
-    pub fn start(spec: &LaunchSpec, pipes: [OwnedFd; 2]) -> Result<Self, String> {
+    pub fn start(
+        spec: &LaunchSpec,
+        cgroup: Option<&Cgroup>,
+        pipes: [OwnedFd; 2],
+    ) -> Result<Self, String> {
         match &spec.container {
             Some(container) => {
                 Container::start(container.clone(), spec.is_parked, pipes).map(Self::Container)
             }
-            None => ProcessTree::spawn(spec, pipes).map(Self::ProcessTree),
+            None => ProcessTree::spawn(spec, cgroup, pipes).map(Self::ProcessTree),
         }
     }
 

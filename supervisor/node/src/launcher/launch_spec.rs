@@ -11,7 +11,7 @@ use ringkeeper_proto::env;
 use ringkeeper_proto::node::Launch;
 use ringkeeper_proto::node::slot::Part;
 
-use super::{KEEPER_SUFFIX, Launcher, NODE_SOCKET, launch_formats};
+use super::{CGROUP_SUFFIX, KEEPER_SUFFIX, Launcher, NODE_SOCKET, launch_formats};
 use crate::container::{ContainerSpec, LaunchContext, MARKER_SUFFIX, text};
 use crate::keeper::protocol::LaunchSpec;
 use crate::launch_id::LaunchId;
@@ -92,6 +92,8 @@ impl Launcher {
         let path = outside.remove("PATH").or_else(|| std::env::var("PATH").ok());
         let path: Vec<_> = path.into_iter().chain(self.program.parent().map(text)).collect();
         outside.insert("PATH".into(), path.join(":"));
+        // A container has a cgroup of its own, and a gateway starts no processes.
+        let needs_cgroup = container.is_none() && slot.part() != Part::Gateway;
         Ok(LaunchSpec {
             command,
             folder,
@@ -99,6 +101,7 @@ impl Launcher {
             owner: launch.owner.clone().map(identity),
             log: self.home.run_logs(slot.run).join(format!("{log}.log")),
             socket: id.file(&self.folder, KEEPER_SUFFIX),
+            cgroup_link: needs_cgroup.then(|| id.file(&self.folder, CGROUP_SUFFIX)),
             scratch,
             container,
             is_parked: false,

@@ -28,6 +28,8 @@ use crate::shm_leftovers::RECORD_SUFFIX;
 
 /// The suffix of a keeper's socket in the node's folder.
 pub(crate) const KEEPER_SUFFIX: &str = ".keeper";
+/// The suffix of the link to a launch's cgroup.
+pub(crate) const CGROUP_SUFFIX: &str = ".cgroup";
 /// The socket in the node's folder at which ranks reach their node.
 pub(crate) const NODE_SOCKET: &str = "node.sock";
 
@@ -66,6 +68,15 @@ impl Launcher {
     }
 }
 
+/// A keeper that the node has started, woken or adopted.
+pub(crate) struct ConnectedKeeper {
+    pub connection: Connection,
+    /// `None` if the keeper is in a pid namespace that we cannot see, or has already exited.
+    pub pid: Option<u32>,
+    /// The warnings of the preflight checks.
+    pub warnings: Vec<String>,
+}
+
 /// Starts a keeper and sends it `spec`. The runtime reaps the keeper if its handle is dropped.
 pub(crate) async fn start_keeper(
     files: &FileThread,
@@ -87,10 +98,10 @@ pub(crate) async fn start_keeper(
     start.await.map_err(|error| format!("no keeper could be started: {error}"))
 }
 
-/// The launches that have left a socket, a container marker or a record in the node's folder.
+/// The launches that have left a socket, a cgroup, a container or a record in the node's folder.
 pub(crate) fn earlier_launches(folder: &Path) -> Vec<LaunchId> {
     let stem = |name: String| {
-        let suffixes = [KEEPER_SUFFIX, MARKER_SUFFIX, RECORD_SUFFIX];
+        let suffixes = [KEEPER_SUFFIX, CGROUP_SUFFIX, MARKER_SUFFIX, RECORD_SUFFIX];
         suffixes.iter().find_map(|suffix| name.strip_suffix(suffix)).map(String::from)
     };
     let stems: BTreeSet<_> = file_names(folder).filter_map(stem).collect();

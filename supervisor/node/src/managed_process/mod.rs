@@ -14,6 +14,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use ringkeeper_core::StartPhase;
+use ringkeeper_core::signal::KEEPER_TITLE;
 use ringkeeper_host::process;
 use ringkeeper_proto::node::{self as pb, Process};
 use ringkeeper_proto::rank::{RankState, RingOrder};
@@ -31,9 +32,11 @@ use self::start_activity::StartActivity;
 use crate::daemon::Event;
 use crate::exit_watch::ExitWatcher;
 use crate::file_thread::FileThread;
-use crate::keeper::protocol::{Connection, Ending, Exit, State};
+use crate::keeper::protocol::{Ending, Exit, State};
+use crate::keeper_watch::KeeperWatch;
 use crate::launch_id::{LaunchId, core_slot};
 use crate::launch_rules::{Order, SlotState, UNKILLABLE_AFTER};
+use crate::launcher::ConnectedKeeper;
 use crate::readiness::Readiness;
 use crate::shm_leftovers::RECORD_SUFFIX;
 use crate::warm_spares::WarmState;
@@ -43,8 +46,11 @@ const MIN_QUIET_AGE: Duration = Duration::from_secs(1);
 
 /// Something that has happened to one managed process.
 pub(crate) enum ProcessEvent {
-    /// It has a keeper now, and these are the warnings of the preflight checks.
-    Connected(Vec<String>),
+    /// It has a keeper now, which has this pid. The warnings are those of the preflight checks.
+    Connected {
+        pid: Option<u32>,
+        warnings: Vec<String>,
+    },
     /// It could not be started, for this reason.
     NotStarted(String),
     Keeper(Box<State>),
@@ -75,6 +81,9 @@ pub(crate) struct ManagedProcess {
     pub gpus_in_use: u32,
     pub ras: RasInquiry,
     pub warm: WarmState,
+    /// Whether an earlier daemon started it.
+    pub is_adopted: bool,
+    keeper_watch: Option<KeeperWatch>,
     warnings: Vec<String>,
     start_activity: StartActivity,
     readiness: Readiness,
@@ -110,6 +119,8 @@ impl ManagedProcess {
             gpus_in_use: 0,
             ras: RasInquiry::default(),
             warm: WarmState::default(),
+            is_adopted: false,
+            keeper_watch: None,
             warnings: Vec::new(),
             start_activity: StartActivity::default(),
             readiness: Readiness::default(),
@@ -132,17 +143,17 @@ impl ManagedProcess {
     /// that is given before then is held back for it.
     pub fn connect(
         &mut self,
-        keeper: impl Future<Output = Result<(Connection, Vec<String>), String>> + Send + 'static,
+        keeper: impl Future<Output = Result<ConnectedKeeper, String>> + Send + 'static,
         events: mpsc::Sender<Event>,
     ) {
         let (id, mut orders) = (self.id, self.orders.insert(watch::Sender::new(None)).subscribe());
         tokio::spawn(async move {
             let send = async |event| events.send(Event::Process(id, event)).await;
-            let (mut connection, warnings) = match keeper.await {
+            let ConnectedKeeper { mut connection, pid, warnings } = match keeper.await {
                 Ok(connected) => connected,
                 Err(reason) => return send(ProcessEvent::NotStarted(reason)).await,
             };
-            send(ProcessEvent::Connected(warnings)).await?;
+            send(ProcessEvent::Connected { pid, warnings }).await?;
             loop {
                 tokio::select! {
                     state = connection.receive() => match state {
@@ -200,6 +211,11 @@ impl ManagedProcess {
         self.orders.is_some()
     }
 
+    /// Whether its adopted keeper has exited without a word, so that nothing is known of it.
+    pub fn is_unknown(&self) -> bool {
+        self.is_adopted && !self.has_keeper() && self.state.keeper == 0
+    }
+
     pub fn is_history(&self) -> bool {
         let exit = self.state.exit.as_ref();
         !self.has_keeper() && exit.is_some_and(|exit| self.slot_state.is_history(exit.age))
@@ -210,7 +226,13 @@ impl ManagedProcess {
             self.is_alive() && self.alarm.is_none() && self.state.age >= MIN_QUIET_AGE;
         has_settled
             && self.sampler.as_ref().is_some_and(Sampler::is_quiet)
+            && self.stopped_keeper().is_none()
             && self.failed_child().is_none()
+    }
+
+    fn stopped_keeper(&self) -> Option<pb::Stopped> {
+        let (pid, age) = self.keeper_watch.as_ref()?.stopped()?;
+        Some(pb::Stopped { pid, age_ms: millis(age) })
     }
 
     pub fn unkillable(&self) -> Option<u32> {
@@ -223,13 +245,15 @@ impl ManagedProcess {
             *pending != Some(Order::Dismiss) && pending.replace(order) != Some(order)
         };
         if self.orders.as_ref().is_some_and(|orders| orders.send_if_modified(is_new)) {
-            process::signal(self.state.keeper, Signal::CONT);
+            self.keeper_watch.iter().for_each(KeeperWatch::resume);
         }
     }
 
     pub fn handle_event(&mut self, event: ProcessEvent, exits: &ExitWatcher, node_folder: &Path) {
         match event {
-            ProcessEvent::Connected(warnings) => self.warnings = warnings,
+            ProcessEvent::Connected { pid, warnings } => {
+                (self.keeper_watch, self.warnings) = (pid.and_then(KeeperWatch::new), warnings);
+            }
             ProcessEvent::NotStarted(reason) => {
                 self.state.exit = Some(Exit::now(Ending::NotStarted(reason)));
                 (self.orders, self.slot_state.is_gone) = (None, true);
@@ -267,7 +291,7 @@ impl ManagedProcess {
     }
 
     pub fn lose_keeper(&mut self) {
-        self.orders = None;
+        (self.orders, self.keeper_watch) = (None, None);
         self.state.exit.get_or_insert(Exit::now(Ending::KeeperLost));
         self.kill_orphans();
     }
@@ -304,6 +328,12 @@ impl ManagedProcess {
         }
         if self.orders.as_ref().is_none_or(|orders| *orders.borrow() == Some(Order::Dismiss)) {
             self.overdue += elapsed;
+        }
+        if let Some(keeper) = &mut self.keeper_watch {
+            keeper.sample(elapsed);
+            if self.ordered.is_some() {
+                keeper.kill_if_stuck();
+            }
         }
         if !self.has_keeper() {
             self.kill_orphans();
@@ -369,6 +399,11 @@ impl ManagedProcess {
             abandoned,
             ..self.sampler.as_ref().map(Sampler::report).unwrap_or_default()
         };
+        if let Some(keeper) = self.stopped_keeper()
+            && report.stopped.is_none_or(|it| it.age_ms < keeper.age_ms)
+        {
+            (report.stopped, report.stopped_title) = (Some(keeper), KEEPER_TITLE.into());
+        }
         self.report_failure(&mut report);
         report
     }

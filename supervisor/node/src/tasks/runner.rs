@@ -84,7 +84,7 @@ async fn execute(
     let spec = Launcher::new(config).task_spec(LaunchId::of_task(id), &launch)?;
     let ((stdout, out), (stderr, err)) =
         open_pipe().and_then(|it| Ok((it, open_pipe()?))).map_err(|it| it.to_string())?;
-    let workload = Workload::start(&spec, [out, err])?;
+    let workload = Workload::start(&spec, None, [out, err])?;
     let results_out = async {
         match task.request {
             Some(_) => handler::forward_events(stdout, results).await,

@@ -141,6 +141,8 @@ def _free_bytes() -> int:
     try:
         with open("/proc/self/cgroup") as file:
             group = "/sys/fs/cgroup" + file.read().rpartition("0::")[2].strip()
+        if os.path.basename(group).startswith("ringkeeper-"):
+            group = os.path.dirname(group)  # The rank's own cgroup has no file for a limit.
         while group.startswith("/sys/fs/cgroup"):
             with open(f"{group}/memory.max") as file:
                 limit = file.read().strip()
