@@ -81,6 +81,8 @@ def check_part(name: str, folders: list[Path]) -> list[str]:
     misses = check_growth(reports) + [flaw for flaw in NEVER if flaws[flaw]]
     if sum(report["complete"] for report in reports) < len(folders) or not faults:
         misses.append("a drill did not run to its end")
+    if name == "storm" and flaws["wrong-blame"]:
+        misses.append("wrong-blame")
     if right < 0.99 * len(owed):
         misses.append("under 99% blamed rightly")
     if flaws["late-verdict"] > 0.01 * len(owed):

@@ -5,6 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::Fault;
+use crate::plan::storm;
 
 /// How many faults a drill injects.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +23,8 @@ pub enum Extent {
 pub struct Schedule {
     /// The seed that repeats this schedule.
     pub seed: u64,
+    /// Whether the faults hit Ringkeeper's own processes too.
+    pub(crate) is_storm: bool,
     pool: Vec<Fault>,
     extent: Extent,
     rng: Rng,
@@ -33,7 +36,13 @@ impl Schedule {
     /// twice comes twice, or twice as often.
     pub fn new(faults: Vec<Fault>, extent: Extent, seed: Option<u64>) -> Self {
         let seed = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
-        Self { seed, pool: faults, extent, rng: Rng::with_seed(seed), drawn: 0 }
+        Self { seed, is_storm: false, pool: faults, extent, rng: Rng::with_seed(seed), drawn: 0 }
+    }
+
+    /// Makes a storm: kills, freezes and pauses of ranks, keepers, node daemons, the controller and
+    /// the gateway, singly and in pairs.
+    pub fn storm(extent: Extent, seed: Option<u64>) -> Self {
+        Self { is_storm: true, ..Self::new(storm::FAULTS.into(), extent, seed) }
     }
 
     /// The next fault, with a random generator of its own, so that what one fault draws cannot

@@ -43,6 +43,12 @@ pub(crate) struct Tolerance {
     pub broken_streams: bool,
     /// Nodes that no evidence could tell from the culprit's.
     pub suspects: Vec<String>,
+    /// Whether a verdict of any kind may name the suspects.
+    pub any_kind: bool,
+    /// How much later verdicts may come, because a daemon that gives or carries them was hit.
+    pub delay: Duration,
+    /// Whether a rank need not be named if the verdict on another fault has replaced it.
+    pub one_verdict: bool,
 }
 
 /// An incident, and when the drill heard of it.
@@ -59,8 +65,10 @@ pub(crate) struct ObservedIncident {
 impl ObservedIncident {
     /// Whether the incident ends an epoch, or will unless it clears. Others are only recorded.
     pub fn is_verdict(&self) -> bool {
-        !matches!(self.incident.state(), Some(Kind::Jitter | Kind::Unreachable | Kind::Straggler))
-            && self.incident.outcome.parse() != Ok(IncidentOutcome::Cleared)
+        !matches!(
+            self.incident.state(),
+            Some(Kind::Jitter | Kind::Unreachable | Kind::Straggler | Kind::GatewayFailed)
+        ) && self.incident.outcome.parse() != Ok(IncidentOutcome::Cleared)
     }
 
     /// Whether the fault is being given time to clear.
@@ -103,7 +111,11 @@ pub(crate) struct Trial {
     pub fault: Fault,
     pub target: Target,
     pub injected_at: Duration,
+    /// What a storm did, and on which node, in order.
+    pub hits: Vec<(String, String)>,
     pub expected: Vec<ExpectedVerdict>,
+    /// The verdicts that would be right, but need not come.
+    pub permitted: Vec<ExpectedVerdict>,
     /// The job's `restart.patience` when the fault was injected.
     pub restart_patience: Duration,
     pub tolerance: Tolerance,
@@ -117,6 +129,8 @@ pub(crate) struct Trial {
     pub closed_at: Duration,
     pub restarted: bool,
     pub result: JobResult,
+    /// The pids of the job's ranks and gateway at the end.
+    pub final_pids: Vec<u32>,
     pub orphans: Vec<u32>,
     /// Why the fault was not the one that was meant, so that passing would prove nothing.
     pub inconclusive: Option<String>,

@@ -156,7 +156,10 @@ impl<'a, S: Submitter> Drill<'a, S> {
             tell(Event::Scored(match trial {
                 Ok(trial) => self.report.add(&trial, Rules { slack, restart_budget }),
                 Err(reason) => {
-                    self.schedule.rule_out(fault);
+                    // Once a storm has hit one process, a refusal speaks only of its own victim.
+                    if self.report.hits.is_empty() {
+                        self.schedule.rule_out(fault);
+                    }
                     self.report.skip(fault, reason)
                 }
             }));
@@ -278,7 +281,11 @@ impl<'a, S: Submitter> Drill<'a, S> {
             let (sees_progress, saves_every) = (sees_progress(home, view), view.saves_every);
             let planner =
                 Planner { spec, job: &view.job, status, etcd, sees_progress, saves_every };
-            (planner.plan(fault, rng), view.running_since, view.job.clone())
+            let plan = match self.schedule.is_storm {
+                true => planner.plan_storm(fault, rng),
+                false => planner.plan(fault, rng),
+            };
+            (plan, view.running_since, view.job.clone())
         });
         let plan = plan?;
         observer.change(|view, _| view.progress.undisturbed_since = None);
@@ -296,7 +303,7 @@ impl<'a, S: Submitter> Drill<'a, S> {
         if trial.restarted {
             let lifetime = trial.injected_at.saturating_sub(running_since.unwrap_or_default());
             self.time_to_outlive = self.time_to_outlive.min(START_DURATION).max(lifetime);
-            self.restarts += trial.expected.len() as u32;
+            self.restarts += trial.expected.len().max(1) as u32;
         }
         Ok(trial)
     }

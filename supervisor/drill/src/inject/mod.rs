@@ -16,7 +16,8 @@ use std::future::pending;
 use std::io;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use ringkeeper_host::{Home, Lock};
+use ringkeeper_host::Home;
+use ringkeeper_proto::fault::daemon::Which;
 use ringkeeper_proto::fault::fault_event::Kind;
 use ringkeeper_proto::fault::fault_request::Injection;
 use ringkeeper_proto::fault::{FaultRequest, Injected, Processes};
@@ -95,11 +96,10 @@ async fn inject(
         Injection::CorruptShard(it) => {
             notifier.hold(checkpoint_store::corrupt(run, it).await?).await
         }
-        Injection::KillController(_) => {
-            let controller = Lock::holder(&run.home.controller_lock());
-            controller.ok_or("the controller's process was not found")?.signal(Signal::KILL);
-            notifier.injected(None);
-            Ok(())
+        Injection::KillController(it) => kill_daemon(run, Some(Which::Controller(it)), notifier),
+        Injection::KillDaemon(it) => kill_daemon(run, it.which, notifier),
+        Injection::FreezeDaemon(it) => {
+            notifier.hold(StopGuard::new(vec![run.daemon(it.which)?])).await
         }
         Injection::FindOrphans(members) => {
             let pids = run.lasting_orphans(&members.pids).await;
@@ -107,6 +107,12 @@ async fn inject(
             Ok(())
         }
     }
+}
+
+fn kill_daemon(run: RunProcesses, it: Option<Which>, notifier: &Notifier) -> Result<(), Refusal> {
+    run.daemon(it)?.signal(Signal::KILL);
+    notifier.injected(None);
+    Ok(())
 }
 
 /// Tells the drill that a fault has taken effect, and starts the time for which it is held.

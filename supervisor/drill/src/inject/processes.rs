@@ -5,9 +5,10 @@ use std::fs;
 use std::time::Duration;
 
 use procfs::process::Process;
-use ringkeeper_host::Home;
 use ringkeeper_host::process::{Identity, Stat, descendants, marked_with};
+use ringkeeper_host::{Home, Lock};
 use ringkeeper_proto::env;
+use ringkeeper_proto::fault::daemon::Which;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
@@ -46,6 +47,16 @@ impl RunProcesses<'_> {
         let parent = Identity::of(Stat::of(pid)?.parent)?;
         let is_keeper = arguments(parent.pid).get(1).is_some_and(|it| it == "keeper");
         (is_keeper && self.is_home(&variable(parent.pid, Home::VARIABLE)?)).then_some(parent)
+    }
+
+    /// A daemon of this home, or a keeper of this run.
+    pub(super) fn daemon(self, which: Option<Which>) -> Result<Identity, Refusal> {
+        let (found, name) = match which.ok_or("its node's release does not know this daemon")? {
+            Which::KeeperOf(pid) => (self.keeper(self.member(pid)?.pid), "the keeper"),
+            Which::Node(name) => (Lock::holder(&self.home.node_lock(&name)), "the node's daemon"),
+            Which::Controller(_) => (Lock::holder(&self.home.controller_lock()), "the controller"),
+        };
+        found.ok_or_else(|| format!("the process of {name} was not found"))
     }
 
     /// The run's orphans that are still there once they have had time to end. `members` are the

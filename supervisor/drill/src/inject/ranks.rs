@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ringkeeper_client::{Client, HasState};
 use ringkeeper_core::JobState;
-use ringkeeper_host::Lock;
+use ringkeeper_proto::fault::daemon::Which;
 use ringkeeper_proto::fault::{KillTwice, Misbehave, StopNode, Throttle};
 use ringkeeper_proto::operator::Job;
 use rustix::process::Signal;
@@ -55,8 +55,7 @@ pub(super) async fn throttle(
 }
 
 pub(super) fn stop_node(run: RunProcesses, target: StopNode) -> Result<StopGuard, Refusal> {
-    let daemon = Lock::holder(&run.home.node_lock(&target.node));
-    let mut all = vec![daemon.ok_or("the node's daemon was not found")?];
+    let mut all = vec![run.daemon(Some(Which::Node(target.node)))?];
     for pid in target.pids {
         all.extend(run.keeper(pid));
         all.extend(run.tree(pid)?);

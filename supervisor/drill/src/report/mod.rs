@@ -4,6 +4,7 @@ mod files;
 mod resource_usage;
 mod suggested_timeouts;
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use ringkeeper_core::spec::JobSpec;
@@ -135,6 +136,8 @@ pub(crate) struct ReportBuilder {
     pub slowest_start: Option<Duration>,
     /// The longest jitter that the job had while it was left alone.
     pub longest_jitter: Option<Duration>,
+    /// How often a storm has hit each kind of process in each way.
+    pub hits: BTreeMap<String, usize>,
     /// The time that restarts took.
     downtime: Duration,
 }
@@ -152,7 +155,17 @@ impl ReportBuilder {
 
     /// Scores a trial, and adds its entry.
     pub fn add(&mut self, trial: &Trial, rules: Rules) -> &Entry {
-        let score = score(trial, rules);
+        let mut score = score(trial, rules);
+        if !trial.hits.is_empty() {
+            let hits: Vec<_> =
+                trial.hits.iter().map(|(it, node)| format!("{it} on {node}")).collect();
+            for problem in &mut score.problems {
+                problem.detail = format!("after {}: {}", hits.join(" and "), problem.detail);
+            }
+        }
+        for (label, _) in &trial.hits {
+            *self.hits.entry(label.clone()).or_default() += 1;
+        }
         let since = |at: Option<Duration>| Some(millis(at?.saturating_sub(trial.injected_at)));
         if trial.restarted || trial.result != JobResult::Continued {
             self.downtime +=
@@ -214,6 +227,7 @@ impl ReportBuilder {
             ),
         ];
         let notes = notes.into_iter().filter(|it| it.0).map(|it| it.1.into());
+        let notes = notes.chain(self.describe_hits());
         Report {
             format: FORMAT,
             passed: self.is_complete
@@ -233,5 +247,11 @@ impl ReportBuilder {
             problems: self.problems,
             throughput,
         }
+    }
+
+    fn describe_hits(&self) -> Option<String> {
+        let hits: Vec<_> = self.hits.iter().map(|(it, count)| format!("{it} {count}")).collect();
+        let total: usize = self.hits.values().sum();
+        (total > 0).then(|| format!("The storm hit {total} processes: {}.", hits.join(", ")))
     }
 }

@@ -6,6 +6,8 @@ pub(crate) mod tests;
 
 use std::time::Duration;
 
+use ringkeeper_client::HasState;
+use ringkeeper_core::Kind;
 use ringkeeper_proto::operator::{Culprit, RasSuspect};
 use serde::Serialize;
 
@@ -97,8 +99,9 @@ impl ProblemKind {
 
 pub(crate) fn score(trial: &Trial, rules: Rules) -> Score {
     let incidents = &trial.observed.incidents;
-    let missed = trial.expected.iter().filter_map(|it| check_expected(it, incidents, rules));
-    let mut problems: Vec<_> = missed.collect();
+    let rules = Rules { slack: rules.slack + trial.tolerance.delay, ..rules };
+    let owed = trial.expected.iter().filter(|it| !is_moot(it, trial, incidents, &trial.final_pids));
+    let mut problems: Vec<_> = owed.filter_map(|it| check_expected(it, incidents, rules)).collect();
     problems.extend(incidents.iter().filter_map(|seen| check_verdict(seen, trial)));
     problems.extend(trial.expected.iter().filter_map(|it| check_wait(it, trial, rules)));
     let ras_right = is_ras_right(trial);
@@ -114,7 +117,7 @@ pub(crate) fn score(trial: &Trial, rules: Rules) -> Score {
 
     // The answers of a job that stops are cut short, as they should be.
     let ended_cleanly = matches!(trial.result, JobResult::Ended(_))
-        && trial.tolerance.restart
+        && (trial.tolerance.restart || incidents.iter().any(|it| is_permitted(it, trial)))
         && rules.restart_budget == 0;
     problems
         .extend(check_results(&trial.observed, trial.tolerance.broken_streams || ended_cleanly));
@@ -164,6 +167,29 @@ pub(crate) fn find_match<'a>(
     })
 }
 
+/// Whether a verdict can no longer come, because the right verdict on the other fault of a pair has
+/// ended its culprits. `pids` are the job's present processes.
+pub(crate) fn is_moot(
+    verdict: &ExpectedVerdict,
+    trial: &Trial,
+    incidents: &[ObservedIncident],
+    pids: &[u32],
+) -> bool {
+    let has_come = |it| find_match(it, incidents).is_some_and(ObservedIncident::is_verdict);
+    trial.tolerance.one_verdict
+        && !has_come(verdict)
+        && trial.expected.iter().chain(&trial.permitted).any(has_come)
+        && verdict.culprits.iter().all(|it| it.pid.is_none_or(|pid| !pids.contains(&pid)))
+}
+
+/// Whether an incident is of a kind that the trial permits, and names only that kind's culprits.
+fn is_permitted(ObservedIncident { incident, .. }: &ObservedIncident, trial: &Trial) -> bool {
+    let verdicts = trial.permitted.iter().filter(|it| it.allows_kind_of(incident));
+    let targets: Vec<_> = verdicts.flat_map(|it| &it.culprits).collect();
+    let is_guilty = |culprit| targets.iter().any(|it| is_same(culprit, it));
+    !incident.culprits.is_empty() && incident.culprits.iter().all(is_guilty)
+}
+
 /// Checks that an expected verdict came, and in time.
 fn check_expected(
     verdict: &ExpectedVerdict,
@@ -196,16 +222,21 @@ fn check_wait(verdict: &ExpectedVerdict, trial: &Trial, rules: Rules) -> Option<
 /// Checks that an incident was called for, and blames no bystander.
 fn check_verdict(seen: &ObservedIncident, trial: &Trial) -> Option<Problem> {
     let (incident, expected) = (&seen.incident, &trial.expected);
-    let is_expected = expected.iter().any(|verdict| verdict.allows_kind_of(incident))
-        || expected.is_empty() && seen.is_verdict();
+    if is_permitted(seen, trial) {
+        return None;
+    }
+    let of_its_kind = || expected.iter().filter(|verdict| verdict.allows_kind_of(incident));
+    let is_expected = of_its_kind().next().is_some()
+        || (expected.is_empty() || trial.tolerance.any_kind) && seen.is_verdict();
     let is_guilty = |culprit: &Culprit| {
-        let mut targets = expected.iter().flat_map(|verdict| &verdict.culprits);
+        let mut targets = of_its_kind().flat_map(|verdict| &verdict.culprits);
         trial.tolerance.suspects.contains(&culprit.node) || targets.any(|it| is_same(culprit, it))
     };
     let kind = if seen.is_verdict() && !trial.tolerance.restart {
         FalseRestart
     } else if is_expected && !incident.culprits.iter().all(is_guilty)
         || !is_expected && seen.is_verdict()
+        || incident.is(Kind::GatewayFailed) && !trial.tolerance.broken_streams
     {
         WrongBlame
     } else {

@@ -45,8 +45,7 @@ pub(crate) fn freeze() -> Trial {
         closed_at: ms(4600),
         restarted: true,
         result: JobResult::Continued,
-        orphans: Vec::new(),
-        inconclusive: None,
+        ..Trial::default()
     }
 }
 
@@ -172,4 +171,55 @@ fn an_inconclusive_trial_passes_nothing_and_excuses_nothing() {
     assert_eq!(score(&trial, RULES).outcome, Outcome::Skipped);
     trial.orphans.push(978);
     assert_eq!(score(&trial, RULES).outcome, Outcome::Failed);
+}
+
+/// As [`freeze`], while the daemon of rank 2's node is frozen too.
+fn pair() -> Trial {
+    let mut trial = freeze();
+    let culprits = vec![Target { rank: Some(2), node: "n2".into(), ..Target::default() }];
+    let kinds = vec![Kind::NodeLost];
+    trial.permitted.push(ExpectedVerdict { kinds, culprits, ..trial.expected[0].clone() });
+    (trial.tolerance.one_verdict, trial.tolerance.delay) = (true, ms(2000));
+    trial
+}
+
+fn lose_node(trial: &mut Trial) {
+    let culprits = vec![Culprit { rank: Some(2), node: "n2".into(), ..Culprit::default() }];
+    *incident(trial) = Incident { kind: "node-lost".into(), culprits, ..Incident::default() };
+}
+
+#[test]
+fn a_frozen_daemon_excuses_the_loss_of_its_own_node_and_no_other_restart() {
+    let mut trial = Trial { expected: Vec::new(), ..pair() };
+    trial.tolerance.restart = false;
+    lose_node(&mut trial);
+    assert_fails(trial.clone(), FalseRestart, |it| incident(it).culprits[0].node = "n0".into());
+    assert_fails(trial.clone(), FalseRestart, |it| incident(it).kind = "link-down".into());
+    assert_fails(trial, FalseRestart, |it| it.observed.incidents.clear());
+}
+
+#[test]
+fn one_verdict_on_a_pair_is_enough_only_if_it_is_right_and_ends_the_other_culprit() {
+    let mut trial = pair();
+    lose_node(&mut trial);
+    assert_fails(trial.clone(), WrongBlame, |it| it.final_pids.push(977));
+    assert_fails(trial.clone(), WrongBlame, |it| incident(it).kind = "rank-frozen".into());
+    assert_fails(trial.clone(), WrongBlame, |it| incident(it).culprits.push(Culprit::default()));
+    assert_fails(trial.clone(), NoVerdict, |it| it.observed.incidents.clear());
+    assert_fails(trial, Orphan, |it| it.orphans.push(977));
+}
+
+#[test]
+fn a_daemon_that_is_hit_delays_a_verdict_by_a_bounded_time() {
+    let mut trial = pair();
+    trial.observed.incidents[0].at = ms(6500);
+    assert_fails(trial, LateVerdict, |it| it.observed.incidents[0].at = ms(6501));
+}
+
+#[test]
+fn a_gateway_that_was_spared_must_not_be_blamed() {
+    let mut trial = pause();
+    trial.tolerance.broken_streams = true;
+    incident(&mut trial).kind = "gateway-failed".into();
+    assert_fails(trial, WrongBlame, |it| it.tolerance.broken_streams = false);
 }

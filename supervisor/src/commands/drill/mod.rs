@@ -24,6 +24,7 @@ use ringkeeper_terminal::print::{self, plain};
 use self::table::Table;
 
 const MAX_FAULTS: i64 = 100_000;
+const STORM_FAULTS: u32 = 100;
 const MAX_TIME: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 #[derive(clap::Args)]
@@ -35,6 +36,9 @@ pub struct Args {
     /// The faults to inject, each once and in this order [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     faults: Vec<Fault>,
+    /// Kill, freeze and pause ranks, keepers, daemons and the gateway at random, singly and in pairs
+    #[arg(long, conflicts_with = "faults")]
+    storm: bool,
     /// Draw faults at random from the list for this long, such as 2h
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     duration: Option<Duration>,
@@ -93,7 +97,10 @@ pub async fn run(home: &Home, mut args: Args) -> Result<(), Failure> {
     let (job, was_running) = prepare(home, &mut args).await?;
     let faults = if args.faults.is_empty() { Fault::ALL.into() } else { args.faults };
     let extent = args.duration.map(Extent::Duration).or(args.count.map(Extent::Count));
-    let schedule = Schedule::new(faults, extent.unwrap_or(Extent::Once), args.seed);
+    let schedule = match args.storm {
+        true => Schedule::storm(extent.unwrap_or(Extent::Count(STORM_FAULTS)), args.seed),
+        false => Schedule::new(faults, extent.unwrap_or(Extent::Once), args.seed),
+    };
     let mut table = Table::new(&job.spec().name, schedule.seed, !args.json);
     let Args { gap, slack, patience, setup, .. } = args;
     let (spec, client) = (job.spec().clone(), client(home));

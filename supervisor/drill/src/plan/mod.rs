@@ -1,5 +1,7 @@
 //! Turns a fault into injections for this job, and says which verdicts must follow.
 
+pub(crate) mod storm;
+
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
@@ -33,7 +35,6 @@ const MIN_WAIT: Duration = Duration::from_secs(3);
 pub(crate) struct Plan {
     pub target: Target,
     pub injections: Vec<PlannedInjection>,
-    pub hold: Hold,
     pub tolerance: Tolerance,
 }
 
@@ -41,9 +42,29 @@ pub(crate) struct Plan {
 pub(crate) struct PlannedInjection {
     pub node: String,
     pub injection: Injection,
+    /// What a storm does with this injection, such as "kill keeper".
+    pub label: Option<String>,
+    /// How long after the plan's first injection this one comes.
+    pub delay: Duration,
+    pub hold: Hold,
+    /// A pause that lasts longer than this is no longer harmless.
+    pub longest_pause: Option<Duration>,
+    pub comeback: Option<Comeback>,
     /// The verdict that must follow. Its time and its culprits' host are filled in once the fault
     /// has taken effect.
     pub expected: Option<ExpectedVerdict>,
+    /// A verdict that may follow, and is filled in likewise.
+    pub permitted: Option<ExpectedVerdict>,
+}
+
+/// What a fault that restarts nothing takes away, and must come back. A process that was killed
+/// must come back with another pid.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Comeback {
+    Leader,
+    Node { name: String, killed: Option<u32> },
+    Gateway { killed: Option<u32> },
+    Saves,
 }
 
 /// How long a fault is held before it is undone.
@@ -55,6 +76,25 @@ pub(crate) enum Hold {
     UntilRecovered,
     /// Until the verdict, so that it clears within the job's `restart.patience`.
     WithinPatience,
+}
+
+impl Hold {
+    /// How long the fault is held, if its node times that.
+    pub fn duration(self) -> Option<Duration> {
+        if let Self::For(duration) = self { Some(duration) } else { None }
+    }
+}
+
+impl Plan {
+    fn held(mut self, hold: Hold) -> Self {
+        self.injections[0].hold = hold;
+        self
+    }
+
+    fn awaiting(mut self, comeback: Comeback) -> Self {
+        self.injections[0].comeback = Some(comeback);
+        self
+    }
 }
 
 /// Plans a fault from what is known of the job and the cluster.
@@ -72,8 +112,11 @@ type Planned<T = Plan> = Result<T, String>;
 
 impl Planner<'_> {
     pub fn plan(&self, fault: Fault, rng: &mut Rng) -> Planned {
+        self.plan_against(fault, rng.choice(&self.job.ranks).ok_or("the job has no ranks")?, rng)
+    }
+
+    fn plan_against(&self, fault: Fault, victim: &Rank, rng: &mut Rng) -> Planned {
         let (ranks, timeouts) = (&self.job.ranks, &self.spec.timeouts);
-        let victim = rng.choice(ranks).ok_or("the job has no ranks")?;
         let (rank, pid) = (victim.rank, victim.pid());
         let shortest = timeouts.silent.min(timeouts.collective);
         let ask = |request: &str| self.misbehave(victim, request);
@@ -92,9 +135,9 @@ impl Planner<'_> {
             }
             Fault::Pause if self.outwaits_verdicts() => {
                 let plan = fatal(victim, freeze, &[Kind::RankFrozen], timeouts.silent);
-                Plan { hold: Hold::WithinPatience, tolerance: Tolerance::default(), ..plan }
+                Plan { tolerance: Tolerance::default(), ..plan }.held(Hold::WithinPatience)
             }
-            Fault::Pause => harmless(target(victim), freeze, shortest * rng.u32(20..=50) / 100),
+            Fault::Pause => self.pause(target(victim), freeze, rng),
             Fault::Stuck => fatal(victim, ask("stuck")?, &[Kind::RankStuck], timeouts.collective),
             Fault::Slow => self.slow(victim, shortest),
             Fault::Mismatch => {
@@ -116,18 +159,17 @@ impl Planner<'_> {
             Fault::WrongInterface => self.cut(&victim.node, Cut::RanksOnly(true))?,
             Fault::KillController => {
                 harmless(self.controller()?, Injection::KillController(true), shortest)
+                    .awaiting(Comeback::Leader)
             }
             Fault::KillGateway => {
-                let pid = self.job.gateway_pid.ok_or("the job has no gateway")?;
-                let gateway = Target { rank: None, pid: Some(pid), ..target(&ranks[0]) };
-                let mut plan = harmless(gateway, kill(pid), shortest);
+                let mut plan = harmless(self.gateway()?, kill(self.job.gateway_pid()), shortest);
                 plan.tolerance.broken_streams = true;
-                plan
+                plan.awaiting(Comeback::Gateway { killed: self.job.gateway_pid })
             }
             Fault::EtcdDown => {
                 require(!self.etcd.is_empty(), "the cluster does not use etcd")?;
                 let injection = Injection::CutEtcd(CutEtcd { urls: self.etcd.into() });
-                harmless(self.controller()?, injection, ETCD_OUTAGE)
+                harmless(self.controller()?, injection, ETCD_OUTAGE).awaiting(Comeback::Leader)
             }
             Fault::StoreDown => {
                 let store = self.store()?;
@@ -139,6 +181,7 @@ impl Planner<'_> {
                     .ok_or("it was not seen to save twice, so no save would fail")?;
                 let injection = Injection::HideStore(HideStore { store });
                 harmless(whole_node(&victim.node), injection, 2 * interval.max(shortest))
+                    .awaiting(Comeback::Saves)
             }
             Fault::CorruptCheckpoint => {
                 let store = self.store()?;
@@ -166,6 +209,13 @@ impl Planner<'_> {
             && timeouts.collective > timeouts.silent
     }
 
+    fn pause(&self, target: Target, freeze: Injection, rng: &mut Rng) -> Plan {
+        let shortest = self.spec.timeouts.silent.min(self.spec.timeouts.collective);
+        let mut plan = harmless(target, freeze, shortest * rng.u32(20..=50) / 100);
+        plan.injections[0].longest_pause = Some(shortest * 3 / 4);
+        plan
+    }
+
     fn misbehave(&self, victim: &Rank, request: &str) -> Planned<Injection> {
         let words: Vec<_> = self.spec.command.iter().filter_map(|it| it.literal()).collect();
         let is_stress =
@@ -189,11 +239,11 @@ impl Planner<'_> {
         }
         // A rank is judged over spans of that length, and one may have begun just before it slowed.
         let plan = fatal(victim, injection, &[Kind::Straggler], 2 * straggler);
-        Plan { hold: Hold::UntilBlamed, tolerance: Tolerance::default(), ..plan }
+        Plan { tolerance: Tolerance::default(), ..plan }.held(Hold::UntilBlamed)
     }
 
     fn lose_node(&self, node: &str) -> Planned {
-        self.require_alone(|other| other.ranks.iter().any(|rank| rank.node == node))?;
+        self.require_own_node(node)?;
         let gateway = self.job.gateway_pid.filter(|_| self.job.ranks[0].node == node);
         let pids = self.ranks_on(node).filter_map(|rank| rank.pid).chain(gateway).collect();
         let injection = Injection::StopNode(StopNode { node: node.into(), pids });
@@ -227,7 +277,7 @@ impl Planner<'_> {
             return Ok(plan);
         }
         // A node's probes serve all its jobs, so cutting them would restart those too.
-        self.require_alone(|other| other.ranks.iter().any(|rank| rank.node == node))?;
+        self.require_own_node(node)?;
         let mut plan =
             self.against_node(node, injection.clone(), &[Kind::LinkDown], timeouts.silent);
         if let Cut::Flapping(Flapping { down_ms, up_ms }) = cut {
@@ -244,13 +294,18 @@ impl Planner<'_> {
         let mut plan = expecting(whole_node(node), it, kinds, within, culprits);
         // The gateway lives on the first node, and moves if that is given up.
         plan.tolerance.broken_streams = self.job.ranks[0].node == node;
-        Plan { hold: Hold::UntilBlamed, ..plan }
+        plan.held(Hold::UntilBlamed)
     }
 
     fn controller(&self) -> Planned<Target> {
         self.require_alone(|_| true)?;
         let controller = self.status.controller.as_ref().ok_or("no controller answers")?;
         Ok(Target { pid: Some(controller.pid), ..whole_node(&controller.machine) })
+    }
+
+    fn gateway(&self) -> Planned<Target> {
+        let pid = self.job.gateway_pid.ok_or("the job has no gateway")?;
+        Ok(Target { pid: Some(pid), ..whole_node(&self.job.ranks[0].node) })
     }
 
     /// The folder of the job's checkpoint store.
@@ -272,6 +327,10 @@ impl Planner<'_> {
             Some(other) => Err(format!("it would touch the job {:?} too", other.name)),
             None => Ok(()),
         }
+    }
+
+    fn require_own_node(&self, node: &str) -> Planned<()> {
+        self.require_alone(|other| other.ranks.iter().any(|rank| rank.node == node))
     }
 
     fn nodes(&self) -> Vec<String> {
@@ -300,14 +359,23 @@ fn expecting(
     let verdict = ExpectedVerdict { at: Duration::ZERO, within, kinds: kinds.into(), culprits };
     let mut plan = harmless(target, injection, Duration::ZERO);
     (plan.injections[0].expected, plan.tolerance.restart) = (Some(verdict), true);
-    Plan { hold: Hold::UntilRecovered, ..plan }
+    plan.held(Hold::UntilRecovered)
 }
 
 /// A plan that must restart nothing.
 fn harmless(target: Target, injection: Injection, duration: Duration) -> Plan {
-    let injections =
-        vec![PlannedInjection { node: target.node.clone(), injection, expected: None }];
-    Plan { target, injections, hold: Hold::For(duration), tolerance: Tolerance::default() }
+    let planned = PlannedInjection {
+        node: target.node.clone(),
+        injection,
+        label: None,
+        delay: Duration::ZERO,
+        hold: Hold::For(duration),
+        longest_pause: None,
+        comeback: None,
+        expected: None,
+        permitted: None,
+    };
+    Plan { target, injections: vec![planned], tolerance: Tolerance::default() }
 }
 
 fn target(rank: &Rank) -> Target {
