@@ -39,7 +39,7 @@ pub use members::Member;
 pub use offline_watchdog::{OfflineWatchdog, PeerHealth, RankHealth};
 pub use orders::{Launch, Orders, Ring, Route};
 pub use restart_budget::{
-    DEFAULT_RESTART_BUDGET, RESTART_PROGRESS_MARGIN, START_COLLECTIVES, START_DURATION,
+    DEFAULT_RESTART_BUDGET, MAX_ALIKE_ATTEMPTS, RESTART_PROGRESS_MARGIN, START_COLLECTIVES, START_DURATION,
     UNLIMITED_RESTART_BUDGET,
 };
 pub use start_phases::{PhaseTime, StartPhase, StartProgress, StartSignals};

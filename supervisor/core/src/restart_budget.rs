@@ -20,9 +20,12 @@ pub const START_DURATION: Duration = Duration::from_secs(60);
 /// An epoch that has finished more collectives than this is past its start, in which a script makes
 /// a barrier or two and compares its model with its peers'.
 pub const START_COLLECTIVES: u64 = 4;
-
 /// How many attempts in a row may end after about as many collectives and still count as progress.
-const MAX_REPEATS: u32 = 10;
+pub const MAX_ALIKE_ATTEMPTS: u32 = 10;
+
+/// The same for attempts that are ended from outside. A job may cause that too, as by running out
+/// of memory, but is less likely to.
+const MAX_ALIKE_KILLS: u32 = 30;
 
 /// Counts a run's restarts since it last made progress.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +37,7 @@ pub(crate) struct RestartBudget {
     total: u32,
     /// Whether any attempt has made progress, served, or outlived its start.
     has_got_going: bool,
-    /// Whether the last attempt exited with an error before it was past its start.
+    /// Whether the last attempt exited with an error or crashed before it was past its start.
     failed_early: bool,
     /// Whether the last attempt hung after some of its ranks had finished.
     hung_at_end: bool,
@@ -50,7 +53,7 @@ pub(crate) struct RestartBudget {
 /// What an epoch achieved before its fault.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Attempt {
-    /// Whether the ranks exited with an error code, as opposed to being killed.
+    /// Whether the ranks exited with an error code or crashed, as opposed to being killed.
     pub exited_with_error: bool,
     /// Whether the ranks stopped going on, though none had failed.
     pub hung: bool,
@@ -60,8 +63,6 @@ pub(crate) struct Attempt {
     pub is_permanent: bool,
     /// Whether the fault struck during a warm start, which a cold one may well survive.
     pub was_starting_warm: bool,
-    /// Whether the job is a server whose engine has answered.
-    pub has_served: bool,
     pub gave_token: bool,
     pub step: u64,
     /// How many collectives it finished. A server's are left out, since it makes some as it starts.
@@ -132,7 +133,7 @@ impl RestartBudget {
             // Steps that only repeat earlier ones are no progress: a job may always die at step 50.
             false
         } else if attempt.collectives > 0 || self.most_collectives > 0 {
-            self.got_further_by_collectives(attempt)
+            self.got_further_by_collectives(attempt, spec)
         } else {
             self.got_further_by_time(attempt, spec)
         }
@@ -140,12 +141,14 @@ impl RestartBudget {
 
     /// Each attempt counts its collectives from zero, whatever it has restored. So the count cannot
     /// show how far the job is, but a bug shows in failing at the same count again and again.
-    fn got_further_by_collectives(&self, attempt: Attempt) -> bool {
+    /// A job that works for long before each failure, as one that leaks does, is taken to save too.
+    fn got_further_by_collectives(&self, attempt: Attempt, spec: &JobSpec) -> bool {
         let is_past_start = attempt.collectives > START_COLLECTIVES;
         let allowed_repeats = match (attempt.failed_by_itself(), is_past_start) {
+            (_, true) if attempt.lifetime >= spec.timeouts.startup => return true,
+            (false, true) => MAX_ALIKE_KILLS,
+            (true, true) | (false, false) => MAX_ALIKE_ATTEMPTS,
             (true, false) => 0,
-            (false, true) => u32::MAX,
-            _ => MAX_REPEATS,
         };
         attempt.collectives > 0 && self.repeats_with(attempt) <= allowed_repeats
     }
@@ -154,7 +157,7 @@ impl RestartBudget {
     fn got_further_by_time(&self, attempt: Attempt, spec: &JobSpec) -> bool {
         let to_outlive = match attempt.failed_by_itself() {
             true => self.longest_lifetime.max(START_DURATION),
-            false => self.longest_lifetime.min(START_DURATION).max(self.last_lifetime),
+            false => self.longest_lifetime,
         };
         attempt.lifetime >= (to_outlive + RESTART_PROGRESS_MARGIN).min(spec.timeouts.startup)
     }
@@ -168,9 +171,9 @@ impl RestartBudget {
     }
 
     fn remember(&mut self, attempt: Attempt) {
-        let Attempt { has_served, gave_token, step, collectives, lifetime, .. } = attempt;
+        let Attempt { gave_token, step, collectives, lifetime, .. } = attempt;
         self.has_got_going |=
-            has_served || gave_token || step > 0 || collectives > 0 || lifetime >= START_DURATION;
+            gave_token || step > 0 || collectives > 0 || lifetime >= START_DURATION;
         self.failed_early = attempt.exited_with_error && lifetime < START_DURATION;
         self.hung_at_end = attempt.hung_at_end;
         self.best_step = self.best_step.max(step);
@@ -179,6 +182,12 @@ impl RestartBudget {
         self.most_collectives = self.most_collectives.max(collectives);
         self.last_lifetime = lifetime;
         self.longest_lifetime = self.longest_lifetime.max(lifetime);
+    }
+
+    /// Notes that the present attempt serves or makes progress. It may end with no fault, as by a
+    /// drain, and is then never charged.
+    pub fn note_going(&mut self) {
+        self.has_got_going = true;
     }
 
     /// How long an epoch that shows no progress must run to count as recovered. A program that has

@@ -232,11 +232,14 @@ impl Process {
 
     /// Whether the script has destroyed the process groups that it worked in, as the hook shows.
     pub(crate) fn has_closed_its_groups(&self) -> bool {
-        let mut hooked =
-            self.counters.iter().filter(|it| it.source == CounterSource::Hook).peekable();
         self.first_progress_age.is_some()
-            && hooked.peek().is_some()
-            && hooked.all(|it| it.kind != CounterKind::Collectives)
+            && self.has_hook_counters()
+            && self.counters.iter().all(|it| it.kind != CounterKind::Collectives)
+    }
+
+    /// Whether the process is a script with the hook that has made a process group.
+    pub(crate) fn has_hook_counters(&self) -> bool {
+        self.counters.iter().any(|it| it.source == CounterSource::Hook)
     }
 
     /// The most collectives or messages that the process has finished on one communicator.
@@ -322,6 +325,12 @@ impl Ending {
     /// aborting, or on a broken pipe.
     pub fn may_be_a_consequence(&self) -> bool {
         matches!(self, Self::Code(_) | Self::Signal(6 | 13))
+    }
+
+    /// Whether the program ended itself: with a code, or by a signal that its own instructions raise
+    /// (SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV or SIGPIPE).
+    pub(crate) fn is_own_doing(&self) -> bool {
+        matches!(self, Self::Code(_) | Self::Signal(4..=8 | 11 | 13))
     }
 }
 

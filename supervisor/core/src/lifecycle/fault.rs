@@ -131,18 +131,16 @@ impl Reconciler<'_> {
         let ran = if self.job.phase == Phase::Running { self.in_phase() } else { Duration::ZERO };
         let view = self.view();
         let exits = || view.known().filter_map(|seen| Some(&seen.process.exit.as_ref()?.how));
-        let is_code = |how: &Ending| matches!(how, Ending::Code(_));
         let serves = self.job.spec.serve.is_some();
         let gave_only_garbage = view.corruption.as_ref().is_some_and(|it| !it.has_served);
         Attempt {
-            exited_with_error: exits().next().is_some() && exits().all(is_code),
+            exited_with_error: exits().next().is_some() && exits().all(Ending::is_own_doing),
             hung: matches!(
                 verdict.kind,
                 Kind::RankStuck | Kind::JobStalled | Kind::Mismatch | Kind::EngineCorrupt
             ),
             hung_at_end: verdict.kind == Kind::JobStalled && view.has_a_finished_rank(),
             is_permanent: verdict.is_permanent,
-            has_served: serves && self.job.phase == Phase::Running,
             gave_token: self.tracker.gateway.gave_token == self.job.epoch && !gave_only_garbage,
             was_starting_warm: view.is_starting_warm(),
             step: self.working_ranks().filter_map(|seen| seen.process.step).max().unwrap_or(0),

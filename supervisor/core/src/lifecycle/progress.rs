@@ -58,6 +58,9 @@ impl Reconciler<'_> {
                 self.measure_restart(age);
             }
         }
+        if self.job.spec.serve.is_some() || self.job.has_made_progress() {
+            self.job.budget.note_going();
+        }
         if !self.job.resuming.is_empty()
             && let Some(age) = self.recovery_age()
         {

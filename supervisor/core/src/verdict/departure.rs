@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use super::failure::label_errors;
+use super::waits::waiting_ranks;
 use super::{Failure, JobView, SeenRank, Verdict, blame_failures, evidence, notes};
 use crate::Kind;
 
@@ -16,9 +17,6 @@ pub(super) fn blame_for_failures(
     victims: &[Failure],
     age: Duration,
 ) -> Option<Verdict> {
-    if !victims.iter().any(Failure::may_have_lost_a_rank) {
-        return None;
-    }
     let is_victim = |seen: &SeenRank| {
         victims.iter().any(|it| it.is_certain() && it.rank.rank == Some(seen.rank))
             || notes::has_lost_a_peer(seen.process)
@@ -55,13 +53,21 @@ pub(super) fn blame_for_failures(
         let leaver = exits.filter(|it| it.age() <= recently).max_by_key(Failure::age)?;
         blame_failures(&[&[leaver], victims].concat())
     };
-    raised().map(with_victims).or_else(exited).or_else(|| left().map(with_victims))
+    // A rank that shows no error of its own is blamed only if a victim surely missed a rank.
+    let departed = || {
+        victims.iter().find(|it| it.has_lost_a_rank())?;
+        exited().or_else(|| left().map(with_victims))
+    };
+    raised().map(with_victims).or_else(departed)
 }
 
 /// Turns a stall that has no culprit into a verdict on the ranks that have closed their groups.
 /// Their counters went with those, so they do not show as late.
 pub(super) fn blame_for_stall(view: &JobView, verdict: &mut Verdict) {
-    for seen in view.known().filter(|it| is_main(view, *it) && it.process.has_closed_its_groups()) {
+    // A rank whose groups the hook cannot read looks the same, but may be seen to wait.
+    let waiting = waiting_ranks(view);
+    let others = view.known().filter(|it| is_main(view, *it) && !waiting.contains(&it.rank));
+    for seen in others.filter(|it| it.process.has_closed_its_groups()) {
         verdict.kind = Kind::RankStuck;
         verdict.blame(view.culprit(seen), CLOSED_ITS_GROUPS);
     }

@@ -67,12 +67,15 @@ impl Failure {
             && (self.diagnosis.lost_a_peer || is_undiagnosed && last_lines.any(complains))
     }
 
-    /// Whether the peer that the rank complains of may be another rank. Python raises these two
-    /// exceptions only for the script's own connections, such as an upload's.
-    pub fn may_have_lost_a_rank(&self) -> bool {
-        let is_pythons =
-            |it: &String| it.contains("ConnectionResetError") || it.contains("BrokenPipeError");
-        self.complains_of_a_peer() && !self.diagnosis.errors.first().is_some_and(is_pythons)
+    /// Whether the peer that the rank complains of is another rank, and not the other end of some
+    /// other connection, such as an upload's.
+    pub fn has_lost_a_rank(&self) -> bool {
+        let mut last_lines = self.exit.iter().flat_map(|exit| &exit.last_lines);
+        self.complains_of_a_peer()
+            && match self.diagnosis.errors.first() {
+                Some(root) => tells_of_a_lost_rank(root),
+                None => last_lines.any(|line| tells_of_a_lost_rank(line)),
+            }
     }
 
     /// Whether the rank exited with code 0, and lost no child.
@@ -189,6 +192,16 @@ impl Failure {
         let error = self.diagnosis.errors.first().filter(|_| has_spoken).cloned();
         Some(Child { pid: *pid, title: title.clone(), signal, exit_code, error })
     }
+}
+
+/// Whether a line is a collective library's complaint of a peer. Any program may print the C
+/// library's words for that, so those count only beside such a library's name.
+fn tells_of_a_lost_rank(line: &str) -> bool {
+    const C_PHRASES: [&str; 2] = ["Connection reset by peer", "Broken pipe"];
+    const LIBRARIES: [&str; 5] = ["gloo", "NCCL", "c10d", "TCPStore", "DistNetworkError"];
+    let names_a_library = LIBRARIES.iter().any(|it| line.contains(it));
+    let mut phrases = LOST_PEER_PHRASES.iter().filter(|it| line.contains(**it));
+    phrases.any(|it| names_a_library || !C_PHRASES.contains(it))
 }
 
 /// The last lines of a process that ended as `how` says, as lines of evidence.

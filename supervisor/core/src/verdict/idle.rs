@@ -45,15 +45,21 @@ pub(crate) fn is_busy_without_progress(view: &JobView) -> bool {
 /// `timeouts.idle`, if it applies to the job now.
 fn limit(view: &JobView) -> Option<Duration> {
     let (job, spec) = (view.job, &view.job.spec);
-    // An engine makes collectives as it starts, and then waits for requests, also with no gateway.
-    let is_engine = |seen: SeenRank| {
-        seen.process.start.marks.iter().any(|(phase, _)| *phase == StartPhase::FirstToken)
-    };
     let applies = (spec.intent == Intent::Training && spec.serve.is_none())
         && (job.progress_epoch > Epoch(0) || job.budget.has_seen_progress())
         && matches!(job.phase, Phase::Launching | Phase::Running)
-        && !(spec.timeouts.idle == IdleTimeout::Auto && view.known().any(is_engine));
+        && !(spec.timeouts.idle == IdleTimeout::Auto && is_only_an_engine(view));
     spec.timeouts.idle_limit().filter(|_| applies)
+}
+
+/// Whether the job is an engine, which makes collectives as it starts and then waits for requests,
+/// also with no gateway. A trainer may start an engine too, to generate its samples.
+fn is_only_an_engine(view: &JobView) -> bool {
+    let has_engine = |seen: SeenRank| {
+        seen.process.start.marks.iter().any(|(phase, _)| *phase == StartPhase::FirstToken)
+    };
+    let trains = |seen: SeenRank| seen.process.has_hook_counters() || seen.process.step.is_some();
+    view.known().any(has_engine) && !view.known().any(trains)
 }
 
 /// How long one rank may do nothing.

@@ -6,6 +6,8 @@
 use std::time::Duration;
 
 use super::{JobView, SeenRank, Verdict, name_ranks, notes};
+use crate::signal::Process;
+use crate::spec::Timeouts;
 use crate::{Kind, Phase, Short};
 
 /// Times how long the same number of ranks has waited. Each arrival gives the rest their time anew.
@@ -39,12 +41,9 @@ pub(super) fn stuck(view: &JobView) -> Option<Verdict> {
     let is_late = |SeenRank { assigned, process, .. }: &SeenRank| {
         assigned.role == role && process.counters.is_empty() && !notes::is_in_rendezvous(process)
     };
-    let timeouts = &view.job.spec.timeouts;
-    let usual = timeouts.collective.min(timeouts.idle_limit().unwrap_or(Duration::MAX));
     let is_due = |SeenRank { process, .. }: SeenRank| {
-        let is_at_long_work = process.long_work_age.is_some_and(|age| age < usual);
         let inactive_for = process.exit.as_ref().map_or(process.inactive_for(), |exit| exit.age);
-        waited.min(inactive_for) >= if is_at_long_work { timeouts.for_work() } else { usual }
+        limit(process, &view.job.spec.timeouts).is_some_and(|it| waited.min(inactive_for) >= it)
     };
     // One late rank may be waiting for another's work, as for a download behind a lock.
     if !view.known().filter(is_late).all(is_due) {
@@ -60,6 +59,17 @@ pub(super) fn stuck(view: &JobView) -> Option<Verdict> {
         verdict.blame(view.culprit(seen), detail);
     }
     verdict.if_anyone_is_blamed()
+}
+
+/// How long a late rank may do nothing, if there is a limit.
+fn limit(process: &Process, timeouts: &Timeouts) -> Option<Duration> {
+    let usual = timeouts.idle_limit().map(|idle| idle.min(timeouts.collective));
+    if !process.is_alive() {
+        return usual.or(Some(timeouts.collective));
+    }
+    // A node may be unable to count a container's reads, and still see it wait for them.
+    let since_work = process.idle.min(process.long_work_age.unwrap_or(Duration::MAX));
+    usual.map(|usual| if since_work < usual { timeouts.for_work() } else { usual })
 }
 
 fn waiting<'a>(view: &JobView<'a>) -> impl Iterator<Item = SeenRank<'a>> + use<'a> {

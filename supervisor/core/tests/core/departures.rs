@@ -55,13 +55,18 @@ fn a_rank_that_exits_early_with_code_0_is_blamed_for_its_peers_errors() {
 
 #[test]
 fn a_rank_that_finished_is_not_blamed_for_a_much_later_error_or_a_failed_upload() {
-    let upload = "ConnectionResetError: [Errno 104] Connection reset by peer";
-    for (later, error) in [(100.0, HUNG_UP), (1.0, upload)] {
+    for (later, error, culprit) in [
+        (100.0, HUNG_UP, 0),
+        (1.0, "ConnectionResetError: [Errno 104] Connection reset by peer", 0),
+        (1.0, "OSError: error sending request: Connection reset by peer (os error 104)", 0),
+        (1.0, "curl: (56) Recv failure: Connection reset by peer", 0),
+        (1.0, "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection reset by peer", 2),
+    ] {
         let mut harness = training();
         [1, 2].into_iter().for_each(|rank| harness.exit(rank, Ending::SUCCESS));
         harness.advance(later);
         lose_a_peer(&mut harness, 0, error);
-        assert_eq!(outcome(harness).0, [0]);
+        assert_eq!(outcome(harness).0, [culprit], "{error}");
     }
 }
 
@@ -109,4 +114,27 @@ fn a_rank_that_has_closed_its_groups_is_named_when_its_peers_wait_for_it() {
     [0, 2].into_iter().for_each(|rank| harness.rank(rank).counters[1].entered += 1);
     harness.advance(60.0);
     assert_eq!(harness.blames(), [(Kind::RankStuck, vec![1])]);
+}
+
+#[test]
+fn ranks_whose_groups_the_hook_cannot_read_have_not_closed_them() {
+    let mut deadlock = training();
+    for rank in 0..3 {
+        let group = &mut deadlock.rank(rank).counters[1];
+        (group.source, group.entered) = (CounterSource::Plugin, 10);
+    }
+    let mut awaits_messages = training();
+    for rank in 0..3 {
+        awaits_messages.rank(rank).counters.truncate(1);
+        awaits_messages.rank(rank).counters[0].entered = 1;
+    }
+    for mut harness in [deadlock, awaits_messages] {
+        harness.advance(61.0);
+        assert_eq!(harness.blames(), [(Kind::JobStalled, vec![])]);
+    }
+
+    let mut harness = training();
+    (0..3).for_each(|rank| harness.rank(rank).counters[1].source = CounterSource::Plugin);
+    lose_a_peer(&mut harness, 2, HUNG_UP);
+    assert_eq!(outcome(harness).0, [2]);
 }

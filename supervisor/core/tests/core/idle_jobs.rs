@@ -25,6 +25,14 @@ fn training(keys: &str) -> Harness {
     harness
 }
 
+/// Two ranks of an engine that has just started, with no gateway.
+fn engine() -> Harness {
+    let mut harness = training(SHORT_WAITS);
+    BOTH.iter().for_each(|rank| harness.rank(*rank).counters[0].source = CounterSource::Plugin);
+    harness.rank(0).start.marks = vec![(StartPhase::FirstToken, Duration::ZERO)];
+    harness
+}
+
 /// The second of the first verdict, if one comes within 70 s while rank 0 does `activity` and nothing else.
 fn stalls_after(mut harness: Harness, activity: fn(&mut Process)) -> Option<u64> {
     (1..=70).find(|_| {
@@ -90,9 +98,13 @@ fn a_file_system_that_never_answers_is_no_work_though_a_save_gets_the_busy_timeo
 fn a_job_that_never_showed_progress_or_waits_for_requests_is_left_alone() {
     assert_eq!(stalls_after(Harness::new(2, &format!("nodes = 2\n{IDLE}")), |_| {}), None);
     assert_eq!(stalls_after(training(&format!("intent = 'inference'\n{IDLE}")), |_| {}), None);
-    let is_engine =
-        |it: &mut Process| it.start.marks = vec![(StartPhase::FirstToken, Duration::ZERO)];
-    assert_eq!(stalls_after(training(SHORT_WAITS), is_engine), None);
+    assert_eq!(stalls_after(engine(), |_| {}), None);
+}
+
+#[test]
+fn a_trainer_that_has_started_an_engine_is_watched() {
+    assert_eq!(stalls_after(engine(), |it| it.counters[0].source = CounterSource::Hook), Some(6));
+    assert_eq!(stalls_after(engine(), |it| it.step = Some(1)), Some(6));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! A rank that hangs before `init_process_group` is named, and one that works there is waited for.
 
+use std::time::Duration;
+
 use ringkeeper_core::Kind;
 use ringkeeper_core::signal::Ending;
 
@@ -46,6 +48,28 @@ fn a_rank_may_work_for_any_time_and_another_may_wait_for_that_work() {
     arrive(&mut harness, 1);
     harness.rest(&[0, 1, 2], 59.0);
     assert_eq!(harness.blames(), []);
+}
+
+#[test]
+fn a_rank_that_waits_for_a_disk_gets_the_busy_timeout() {
+    let mut harness = waiting();
+    let named_after = (1..=30).find(|_| {
+        harness.rank(1).idle = Duration::ZERO;
+        harness.rest(&[0, 1, 2], 30.1);
+        !harness.blames().is_empty()
+    });
+    assert_eq!(named_after, Some(20));
+}
+
+#[test]
+fn with_the_idle_timeout_off_only_a_rank_that_has_exited_is_named() {
+    let mut harness = Harness::new(1, "ranks_per_node = 2\ntimeouts.idle = 'off'");
+    arrive(&mut harness, 0);
+    harness.rest(&[0, 1], 1000.0);
+    assert_eq!(harness.blames(), []);
+    harness.exit(1, Ending::SUCCESS);
+    harness.advance(61.0);
+    assert_eq!(harness.blames(), [(Kind::RankStuck, vec![1])]);
 }
 
 #[test]

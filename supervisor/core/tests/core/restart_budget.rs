@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use ringkeeper_core::signal::{Counters, Ending, Gateway};
 use ringkeeper_core::spec::{FileContext, JobFile};
-use ringkeeper_core::{Epoch, JobState};
+use ringkeeper_core::{Command, Epoch, JobState};
 
-use crate::harness::Harness;
+use crate::harness::{Harness, name};
 
 const ERROR: Ending = Ending::Code(1);
 const KILL: Ending = Ending::Signal(9);
+const CRASH: Ending = Ending::Signal(11);
 const UNLIMITED: &str = "restart.budget = 'unlimited'\nserve = {}";
 
 /// Ends an attempt, and returns how long it took until the next had started or the job had failed.
@@ -23,11 +24,11 @@ fn fail(harness: &mut Harness, how: Ending) -> Duration {
     harness.now - failed_at
 }
 
-/// The restarts after which a job stops, if it does within 30. Each attempt does `work`, which is
+/// The restarts after which a job stops, if it does within 50. Each attempt does `work`, which is
 /// given the attempt's number, and then ends.
 fn stops_after(job: &str, how: Ending, work: impl Fn(&mut Harness, u64)) -> Option<u64> {
     let mut harness = Harness::new(1, job);
-    (0..30).find(|attempt| {
+    (0..50).find(|attempt| {
         harness.advance(0.5);
         work(&mut harness, *attempt);
         fail(&mut harness, how.clone());
@@ -54,8 +55,11 @@ fn a_job_that_always_fails_stops_whatever_its_start_times() {
         move |harness: &mut Harness, attempt: u64| harness.advance(seconds[attempt as usize % 2])
     };
     assert_eq!(stops_after("", ERROR, in_turn([1.0, 12.0])), Some(5));
+    assert_eq!(stops_after("", CRASH, in_turn([1.0, 12.0])), Some(5));
     assert_eq!(stops_after("", ERROR, in_turn([300.0, 100.0])), Some(5));
     assert_eq!(stops_after("", KILL, in_turn([12.0, 1.0])), Some(5));
+    assert_eq!(stops_after("", KILL, in_turn([300.0, 100.0])), Some(5));
+    assert_eq!(stops_after("", KILL, in_turn([70.0, 120.0])), Some(6));
 }
 
 #[test]
@@ -87,7 +91,10 @@ fn steps_count_only_past_the_highest_so_far() {
 
 #[test]
 fn a_job_that_finishes_collectives_between_its_faults_goes_on() {
-    assert_eq!(stops_after("", KILL, |it, _| finish_collectives(it, 100)), None);
+    let twice_as_far_at_times = |harness: &mut Harness, attempt: u64| {
+        finish_collectives(harness, if attempt.is_multiple_of(10) { 200 } else { 100 });
+    };
+    assert_eq!(stops_after("", KILL, twice_as_far_at_times), None);
     assert_eq!(stops_after("", ERROR, |it, attempt| finish_collectives(it, 1 + attempt)), None);
 
     // The counters are gone before the exit if the script closes its group.
@@ -104,6 +111,19 @@ fn a_job_that_always_fails_at_the_same_collective_stops() {
     assert_eq!(stops_after("", KILL, |it, _| finish_collectives(it, 1)), Some(15));
     let bad_batch = |it: &mut Harness, attempt| finish_collectives(it, 1234 - attempt % 2);
     assert_eq!(stops_after("", ERROR, bad_batch), Some(15));
+    assert_eq!(stops_after("", CRASH, bad_batch), Some(15));
+    assert_eq!(stops_after("", KILL, bad_batch), Some(35));
+}
+
+#[test]
+fn a_job_that_works_for_long_before_each_failure_goes_on() {
+    let fail_late = |collectives| {
+        stops_after("timeouts.startup = '20s'", ERROR, |harness, _| {
+            harness.advance(20.0);
+            finish_collectives(harness, collectives);
+        })
+    };
+    assert_eq!((fail_late(1234), fail_late(1)), (None, Some(5)));
 }
 
 #[test]
@@ -116,6 +136,27 @@ fn an_unlimited_budget_keeps_a_server_that_has_once_answered_retrying() {
     // Even a program that cannot be run may come back, as when Docker has been restarted.
     fail(&mut harness, Ending::NotStarted("Docker does not answer".into()));
     assert_eq!((harness.job().state, harness.blames().len()), (JobState::Recovering, 21));
+}
+
+#[test]
+fn an_unlimited_budget_remembers_an_attempt_that_ended_with_no_fault() {
+    let answer = |harness: &mut Harness| {
+        harness.report_gateway(Gateway { answered: Epoch(1), ..Gateway::default() });
+    };
+    let jobs: [(_, fn(&mut Harness)); 2] =
+        [(UNLIMITED, answer), ("restart.budget = 'unlimited'", |it| it.take_step(0))];
+    for (job, get_going) in jobs {
+        let mut harness = Harness::new(2, job);
+        get_going(&mut harness);
+        harness.advance(1.0);
+        harness.command(Command::Drain(name(0)));
+        harness.advance(2.0);
+        assert_eq!((harness.ring(), harness.blames()), ("n1".into(), vec![]));
+        for _ in 0..10 {
+            fail(&mut harness, ERROR);
+        }
+        assert_ne!(harness.job().state, JobState::Failed, "{job}");
+    }
 }
 
 #[test]
