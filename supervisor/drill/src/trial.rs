@@ -314,7 +314,9 @@ impl TrialRunner<'_> {
             // A server runs only once its engine has answered.
             let is_unproven =
                 back_at.is_some() && trial.tolerance.restart && self.spec.serve.is_none();
-            return if is_unproven { self.await_survival(now).await } else { Ok(()) };
+            if !is_unproven || !self.await_survival(now).await? {
+                return Ok(());
+            }
         }
         expect("the job made no progress", &|view| view.progress.last > Some(now)).await?;
         trial.running_at = self.observer.read(|view| view.progress.first_since);
@@ -326,18 +328,21 @@ impl TrialRunner<'_> {
     }
 
     /// Waits until a job that has shown no progress shows some, or has stayed up for a while. It
-    /// counts as running long before it has read its checkpoint.
-    async fn await_survival(&self, since: Duration) -> Result<(), String> {
+    /// counts as running long before it has read its checkpoint. Returns whether it has turned out
+    /// to have counters, and so can be held to making progress.
+    async fn await_survival(&self, since: Duration) -> Result<bool, String> {
         let epoch = self.observer.read(|view| view.job.epoch);
         let has_failed = |view: &JobView| {
             let mut verdicts = view.observed.incidents.iter().filter(|it| it.is_verdict());
             verdicts.any(|it| it.incident.epoch >= epoch)
         };
-        let is_settled = |view: &JobView| has_failed(view) || view.progress.last > Some(since);
+        let is_settled = |view: &JobView| {
+            has_failed(view) || view.progress.last > Some(since) || view.collectives.is_some()
+        };
         self.observer.until(RESTART_PROGRESS_MARGIN, is_settled).await;
         match self.observer.read(has_failed) {
             true => Err("the job failed again before it had made any progress".into()),
-            false => Ok(()),
+            false => Ok(self.observer.read(|view| view.collectives.is_some())),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use fastrand::Rng;
 use ringkeeper_client::{Client, Failure, HasState};
 use ringkeeper_core::spec::{JobSpec, Template};
-use ringkeeper_core::{Kind, RESTART_PROGRESS_MARGIN, START_DURATION};
+use ringkeeper_core::{Kind, MAX_ALIKE_ATTEMPTS, RESTART_PROGRESS_MARGIN};
 use ringkeeper_host::Home;
 use ringkeeper_proto::operator::Status;
 
@@ -96,10 +96,12 @@ pub struct Drill<'a, S = crate::compat::Options> {
     first_place: Option<String>,
     /// The number of ranks that the job started with.
     full_size: usize,
-    /// The restarts that the drill has caused since the budget of a job without progress refilled.
+    /// The restarts that the drill has caused since the budget of a job without steps refilled.
     restarts: u32,
     /// How long an attempt must run to outlive those that the drill has ended.
     time_to_outlive: Duration,
+    /// How many collectives the attempt that the drill ended last had finished.
+    last_collectives: u64,
 }
 
 impl<'a, S: Submitter> Drill<'a, S> {
@@ -125,6 +127,7 @@ impl<'a, S: Submitter> Drill<'a, S> {
             full_size: 0,
             restarts: 0,
             time_to_outlive: Duration::ZERO,
+            last_collectives: 0,
         }
     }
 
@@ -215,14 +218,18 @@ impl<'a, S: Submitter> Drill<'a, S> {
             view.progress.undisturbed_since = Some(now);
             view.job.ranks.len()
         });
-        self.restarts = 0;
+        (self.restarts, self.time_to_outlive) = (0, Duration::ZERO);
         self.first_place = Some(observer.read(JobView::place));
 
         if !serves {
             // A script with the hook is there to count collectives, once its imports are done.
-            let has_hook = spec.command.get(1).and_then(Template::literal) == Some("hook");
-            let limit = if has_hook { MIN_PATIENCE } else { FIRST_STEP_TIMEOUT };
-            if observer.until(limit, |view| view.progress.last > Some(began)).await {
+            let has_hook = spec.command.get(1).and_then(Template::literal) == Some("hook")
+                || spec.command.iter().any(|word| word.contains("supervisor hook"));
+            let has_progressed = |view: &JobView| view.progress.last > Some(began);
+            let can_progress = |view: &JobView| has_progressed(view) || view.collectives.is_some();
+            if (has_hook || observer.until(FIRST_STEP_TIMEOUT, can_progress).await)
+                && observer.until(MIN_PATIENCE, has_progressed).await
+            {
                 let start = observer.now() - began;
                 self.report.slowest_start = self.report.slowest_start.map(|it| it.max(start));
             }
@@ -253,10 +260,20 @@ impl<'a, S: Submitter> Drill<'a, S> {
         observer.until(patience, is_whole).await;
         if is_visible {
             observer.until(patience, |view| view.step.is_none_or(|step| step > best)).await;
+            // A job that only counts collectives stops if too many attempts end at a like count.
+            if observer.read(|view| view.progress.counts_collectives)
+                && self.restarts + 2 > MAX_ALIKE_ATTEMPTS
+            {
+                let unlike = Some(2 * self.last_collectives);
+                let limit = patience + 2 * self.time_to_outlive;
+                observer.until(limit, |view| view.collectives > unlike).await;
+                self.restarts = 0;
+            }
         } else if self.restarts > 0 && self.restarts + 2 > self.config.spec.restart_budget {
             // A job that shows no progress refills its budget by outliving the attempts before.
             let since = observer.read(|it| it.running_since).unwrap_or_default();
-            let lifetime = self.time_to_outlive + RESTART_PROGRESS_MARGIN + CLOCK_MARGIN;
+            let lifetime = self.time_to_outlive + RESTART_PROGRESS_MARGIN;
+            let lifetime = lifetime.min(self.config.spec.timeouts.startup) + CLOCK_MARGIN;
             observer.sleep_until(since + lifetime).await;
             self.restarts = 0;
         }
@@ -287,7 +304,7 @@ impl<'a, S: Submitter> Drill<'a, S> {
             };
             (plan, view.running_since, view.job.clone())
         });
-        let plan = plan?;
+        let (plan, collectives) = (plan?, observer.read(|view| view.collectives));
         observer.change(|view, _| view.progress.undisturbed_since = None);
         let (slack, patience) = (*slack, self.patience());
         let runner = TrialRunner { home, spec, observer, injector, slack, patience };
@@ -302,7 +319,8 @@ impl<'a, S: Submitter> Drill<'a, S> {
         let trial = trial?;
         if trial.restarted {
             let lifetime = trial.injected_at.saturating_sub(running_since.unwrap_or_default());
-            self.time_to_outlive = self.time_to_outlive.min(START_DURATION).max(lifetime);
+            self.time_to_outlive = self.time_to_outlive.max(lifetime);
+            self.last_collectives = collectives.unwrap_or(0);
             self.restarts += trial.expected.len().max(1) as u32;
         }
         Ok(trial)

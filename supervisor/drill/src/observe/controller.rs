@@ -55,6 +55,7 @@ fn see_steps(view: &mut JobView, before: &Job, job: &Job, now: Duration) {
     let step = |job: &Job| job.ranks.iter().filter_map(|rank| rank.step).min();
     view.step = step(job);
     view.best_step = view.best_step.max(step(job).unwrap_or(0));
+    view.collectives = job.ranks.iter().filter_map(|rank| rank.collectives).max();
     // A step from before a fault, or the jump to a restored one, is no progress.
     let is_current = |it: &Job| it.epoch == view.job.epoch && it.is(JobState::Running);
     let (counts_collectives, amount) = match (step(before), step(job)) {

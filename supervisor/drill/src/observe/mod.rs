@@ -53,6 +53,8 @@ pub(crate) struct JobView {
     pub step: Option<u64>,
     /// The highest that `step` has been in this run.
     pub best_step: u64,
+    /// The most collectives that a living rank has finished, if any has counters.
+    pub collectives: Option<u64>,
     /// When the last new checkpoint showed.
     pub saved_at: Option<Duration>,
     /// The shortest time that was seen between two checkpoints.

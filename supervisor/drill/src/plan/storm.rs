@@ -8,7 +8,7 @@ use ringkeeper_proto::fault::daemon::Which;
 use ringkeeper_proto::fault::fault_request::Injection;
 use ringkeeper_proto::fault::{Daemon, Process};
 use ringkeeper_proto::operator::Rank;
-use strum::{Display, VariantArray};
+use strum::Display;
 
 use super::{Comeback, Plan, Planned, Planner, fatal, harmless, target, whole_node};
 use crate::Fault;
@@ -19,6 +19,11 @@ pub(crate) const FAULTS: [Fault; 6] = {
     use Fault::*;
     [Kill, Freeze, Pause, TwoAtOnce, TwoAtOnce, TwoAtOnce]
 };
+/// The processes that a storm hits, weighted likewise.
+const VICTIMS: [Victim; 7] = {
+    use Victim::*;
+    [Rank, Rank, Keeper, NodeDaemon, Controller, Gateway, GatewayKeeper]
+};
 /// What each half of a pair may be.
 const PAIRED: [Fault; 5] = [Fault::Kill, Fault::Kill, Fault::Freeze, Fault::Freeze, Fault::Pause];
 /// The times from the first half of a pair to the second.
@@ -27,7 +32,7 @@ const GAPS_MS: [u64; 4] = [0, 0, 20, 300];
 const DAEMON_RESTART: Duration = Duration::from_secs(2);
 
 /// A kind of process that a storm hits.
-#[derive(Clone, Copy, PartialEq, Display, VariantArray)]
+#[derive(Clone, Copy, PartialEq, Display)]
 #[strum(serialize_all = "kebab-case")]
 enum Victim {
     Rank,
@@ -68,6 +73,10 @@ impl Planner<'_> {
         plan.tolerance.broken_streams |= tolerance.broken_streams;
         plan.tolerance.delay += tolerance.delay;
         plan.tolerance.one_verdict = true;
+        if let Some(rank) = forgotten_rank(first, second).or(forgotten_rank(second, first)) {
+            plan.injections[0].permitted =
+                Some(node_lost(vec![Target { pid: None, ..target(rank) }]));
+        }
         Ok(plan)
     }
 
@@ -78,7 +87,7 @@ impl Planner<'_> {
             Victim::Controller => self.controller().is_ok(),
             Victim::Gateway | Victim::GatewayKeeper => self.job.gateway_pid.is_some(),
         };
-        let victims: Vec<_> = Victim::VARIANTS.iter().filter(applies).collect();
+        let victims: Vec<_> = VICTIMS.iter().filter(applies).collect();
         let victim = *victims[rng.usize(..victims.len())];
         match fault {
             Fault::TwoAtOnce => Hit { fault: PAIRED[rng.usize(..PAIRED.len())], victim, rank },
@@ -127,7 +136,8 @@ impl Planner<'_> {
     /// Plans a hit that the ranks should outlive.
     fn plan_harmless_hit(&self, hit: Hit, rng: &mut Rng) -> Planned {
         let ((target, injection), silent) = (self.aim(hit)?, self.spec.timeouts.silent);
-        let killed = target.pid.filter(|_| hit.fault == Fault::Kill);
+        let if_killed = |pid: Option<u32>| pid.filter(|_| hit.fault == Fault::Kill);
+        let (daemon, gateway) = (if_killed(target.pid), if_killed(self.job.gateway_pid));
         let mut plan = match hit.fault {
             Fault::Kill => harmless(target, injection, Duration::ZERO),
             Fault::Freeze => harmless(target, injection, silent * rng.u32(120..=250) / 100),
@@ -136,9 +146,9 @@ impl Planner<'_> {
         let (planned, node) = (&mut plan.injections[0], &hit.rank.node);
         planned.comeback = match hit.victim {
             Victim::Rank | Victim::Keeper => None,
-            Victim::NodeDaemon => Some(Comeback::Node { name: node.clone(), killed }),
+            Victim::NodeDaemon => Some(Comeback::Node { name: node.clone(), killed: daemon }),
             Victim::Controller => Some(Comeback::Leader),
-            Victim::Gateway | Victim::GatewayKeeper => Some(Comeback::Gateway { killed }),
+            Victim::Gateway | Victim::GatewayKeeper => Some(Comeback::Gateway { killed: gateway }),
         };
         match hit.victim {
             Victim::Rank => {}
@@ -151,10 +161,7 @@ impl Planner<'_> {
         }
         // A silent node is lost unless a counter shows that the ring moves.
         if (hit.fault, hit.victim) == (Fault::Freeze, Victim::NodeDaemon) {
-            let (kinds, culprits) =
-                (vec![Kind::NodeLost], self.ranks_on(node).map(super::target).collect());
-            planned.permitted =
-                Some(ExpectedVerdict { at: Duration::ZERO, within: silent, kinds, culprits });
+            planned.permitted = Some(node_lost(self.ranks_on(node).map(super::target).collect()));
             plan.tolerance.broken_streams = self.job.ranks[0].node == *node;
         }
         Ok(plan)
@@ -173,7 +180,7 @@ impl Planner<'_> {
         let gateway_pid = self.job.gateway_pid();
         Ok(match victim {
             Victim::Rank => (target(rank), process(rank.pid())),
-            Victim::Keeper => (target(rank), daemon(Which::KeeperOf(rank.pid()))),
+            Victim::Keeper => (whole_node(&rank.node), daemon(Which::KeeperOf(rank.pid()))),
             Victim::NodeDaemon => {
                 let node = self.status.nodes.iter().find(|node| node.name == rank.node);
                 let target = Target { pid: node.map(|node| node.pid), ..whole_node(&rank.node) };
@@ -181,9 +188,24 @@ impl Planner<'_> {
             }
             Victim::Controller => (self.controller()?, daemon(Which::Controller(true))),
             Victim::Gateway => (self.gateway()?, process(gateway_pid)),
-            Victim::GatewayKeeper => (self.gateway()?, daemon(Which::KeeperOf(gateway_pid))),
+            Victim::GatewayKeeper => {
+                (whole_node(&self.gateway()?.node), daemon(Which::KeeperOf(gateway_pid)))
+            }
         })
     }
+}
+
+/// The rank that a pair ends together with both processes that know of it. Its node then comes back
+/// without it, just as after a power cut.
+fn forgotten_rank<'a>(keeper: Hit<'a>, daemon: Hit) -> Option<&'a Rank> {
+    let kills = |hit: Hit, victim| (hit.fault, hit.victim) == (Fault::Kill, victim);
+    let kills_both = kills(keeper, Victim::Keeper) && kills(daemon, Victim::NodeDaemon);
+    (kills_both && keeper.rank.node == daemon.rank.node).then_some(keeper.rank)
+}
+
+fn node_lost(culprits: Vec<Target>) -> ExpectedVerdict {
+    let kinds = vec![Kind::NodeLost];
+    ExpectedVerdict { at: Duration::ZERO, within: Duration::ZERO, kinds, culprits }
 }
 
 #[cfg(test)]
@@ -220,7 +242,7 @@ mod tests {
     fn every_process_is_hit_in_every_way_and_only_the_end_of_a_rank_calls_for_a_restart() {
         let plans = pairs(Vec::new());
         let all: BTreeSet<_> = plans.iter().flat_map(labels).collect();
-        assert_eq!(all.len(), 3 * Victim::VARIANTS.len());
+        assert_eq!(all.len(), 3 * 6);
         for plan in &plans {
             let (labels, fatal) = (labels(plan), ["kill rank", "freeze rank", "kill keeper"]);
             assert_eq!(plan.tolerance.restart, fatal.iter().any(|it| labels.contains(it)));
