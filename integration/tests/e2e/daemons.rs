@@ -4,6 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use ringkeeper_host::Home;
+use ringkeeper_host::process::Stat;
 use ringkeeper_integration::json::Status;
 use ringkeeper_integration::process::{freeze, is_alive, kill, parent, thaw};
 use ringkeeper_integration::{Lab, wait_for};
@@ -67,26 +68,33 @@ fn a_stopped_keeper_is_continued_and_recorded_and_restarts_nothing() {
     let keeper = parent(before.pids()[0]);
     // A controller that is starved may miss a stop, so the keeper is stopped until one is seen.
     let incident = wait_for("an incident", || {
-        stop_until_continued(keeper, || {});
+        stop(keeper);
+        wait_for("it to be continued", || (!is_stopped(keeper)).then_some(()));
         lab.incidents().pop()
     });
     assert_eq!(incident.kind, "jitter");
     assert!(incident.evidence[0].contains(&format!("its keeper, pid {keeper},")), "{incident:?}");
 
-    stop_until_continued(keeper, || kill(daemons(lab.status()).unwrap()[1]));
+    // The kernel hangs up on a keeper that is stopped when its daemon dies.
+    let daemon = lab.status().nodes[0].pid;
+    freeze(daemon);
+    stop(keeper);
+    kill(daemon);
+    wait_for("a new daemon", || (lab.status().nodes.first()?.pid != daemon).then_some(()));
     let after = lab.await_running_after(0);
     assert_eq!((after.epoch, after.pids(), lab.faults().len()), (1, before.pids(), 0));
 }
 
-fn stop_until_continued(pid: u32, meanwhile: impl FnOnce()) {
-    freeze(pid);
-    meanwhile();
-    // The state alone would not show a stop that is still pending.
-    let is_stopping = |status: String| {
-        status.contains("State:\tT") || !status.contains("ShdPnd:\t0000000000000000")
-    };
-    let status = || std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    wait_for("it to be continued", || (!is_stopping(status())).then_some(()));
+fn is_stopped(pid: u32) -> bool {
+    Stat::of(pid).is_some_and(|stat| stat.is_stopped())
+}
+
+/// Returns once the process has been seen stopped. The signal is repeated, since a daemon may undo it.
+fn stop(pid: u32) {
+    wait_for("it to stop", || {
+        freeze(pid);
+        is_stopped(pid).then_some(())
+    });
 }
 
 #[test]

@@ -115,7 +115,7 @@ impl JobView<'_> {
             Some(it) if !it.is_alive() => RankState::Exited,
             _ if !is_heard => RankState::Unknown,
             Some(it) if it.stopped.is_some() || it.silence() >= suspect_after => RankState::Silent,
-            None => RankState::Starting,
+            None | Some(Process { pid: None, .. }) => RankState::Starting,
             Some(_) if late >= NOTABLE_WAIT => RankState::Late,
             Some(_) if self.job.phase == Phase::Launching => RankState::Starting,
             Some(it) if it.counters.iter().any(|at| at.is_waiting() && at.age >= NOTABLE_WAIT) => {
