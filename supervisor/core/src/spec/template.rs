@@ -126,6 +126,11 @@ impl Template {
         if let [Piece::Text(text)] = self.0.as_slice() { Some(text) } else { None }
     }
 
+    /// Whether the text between the placeholders contains `words`.
+    pub fn contains(&self, words: &str) -> bool {
+        self.0.iter().any(|piece| matches!(piece, Piece::Text(text) if text.contains(words)))
+    }
+
     /// The text as it would be on the node at `address`, if it depends on nothing but the node.
     /// What only the node can look up stays marked, as in an order.
     pub fn on_node(&self, address: &str) -> Option<String> {
