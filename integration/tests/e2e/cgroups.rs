@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use ringkeeper_host::cgroup::Cgroup;
 use ringkeeper_host::process::Identity;
@@ -13,8 +14,13 @@ const ESCAPING_JOB: &str = r#"command = ['sh', '-c', '''
 test -e child || (env -i setsid sh -c 'echo $$ > child; exec sleep 200' &)
 exec sleep 600''']"#;
 
-fn may_make_cgroups(lab: &Lab) -> bool {
-    Cgroup::create(&lab.path("trial.cgroup")).map(Cgroup::remove).is_some()
+/// Whether a process can be put in a new cgroup here. Each test gives a `name` of its own.
+fn may_use_cgroups(lab: &Lab, name: &str) -> bool {
+    let Some(cgroup) = Cgroup::create(&lab.path(name)) else { return false };
+    let join = |procs| Command::new("echo").arg("0").stdout(procs).status();
+    let has_joined = cgroup.procs_file().and_then(join).is_ok_and(|status| status.success());
+    cgroup.remove();
+    has_joined
 }
 
 fn membership(pid: u32) -> String {
@@ -31,7 +37,7 @@ fn cgroups(lab: &Lab) -> Vec<PathBuf> {
 #[test]
 fn no_child_escapes_when_its_keeper_and_node_daemon_are_killed_together() {
     let lab = Lab::new();
-    if !may_make_cgroups(&lab) {
+    if !may_use_cgroups(&lab, "escape") {
         return eprintln!("skipped: cgroups cannot be made here");
     }
     lab.write("supervisor.toml", ESCAPING_JOB);
@@ -57,7 +63,7 @@ fn no_child_escapes_when_its_keeper_and_node_daemon_are_killed_together() {
 #[test]
 fn a_woken_spare_keeps_its_cgroup_through_a_restart_of_the_node_daemon() {
     let lab = Lab::new();
-    if !may_make_cgroups(&lab) {
+    if !may_use_cgroups(&lab, "spare") {
         return eprintln!("skipped: cgroups cannot be made here");
     }
     let job = "command = ['ringkeeper-stress', '--pace', '50ms']\nrestart.warm = true\ntimeouts.silent = '60s'";
