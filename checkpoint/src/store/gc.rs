@@ -13,7 +13,7 @@ use std::fs;
 
 use super::objects::{Listed, MAX_READS, Objects};
 use super::pin;
-use crate::commit_log::Log;
+use crate::commit_log::{Log, MAX_ATTEMPTS};
 use crate::error::{require, unless_damaged};
 use crate::format::{self, LOG, Manifest, PACKS, PINS, PackId, SHARDS, Shard, ShardId};
 use crate::write::UploadedShards;
@@ -59,7 +59,7 @@ pub(crate) fn sweep(
 ) -> Result<Collected> {
     let temp_files = temp_files(objects);
     let (packs, shards) = (objects.list(PACKS)?, objects.list(SHARDS)?);
-    let log = Log::read(objects)?;
+    let mut log = Log::read(objects)?;
     let oldest = oldest_kept(&log)?;
     let (kept, removed): (Vec<_>, Vec<_>) = log.manifests().partition(|m| m.number >= oldest);
     let mut report = Collected { kept: kept.len(), removed: removed.len(), ..Default::default() };
@@ -67,7 +67,7 @@ pub(crate) fn sweep(
     let expired = log.entries().filter(|&(number, _)| number < oldest);
     objects.delete(&expired.map(|(number, _)| format::entry_name(number)).collect::<Vec<_>>())?;
 
-    let live = match unless_damaged(LiveSet::find(objects, &log, oldest, &shards))? {
+    let live = match unless_damaged(LiveSet::find_current(objects, &mut log, oldest, &shards))? {
         Ok(live) => live,
         Err(damage) => return Ok(Collected { blocked_by: Some(damage), ..report }),
     };
@@ -116,6 +116,31 @@ struct LiveSet {
 }
 
 impl LiveSet {
+    /// Like [`Self::find`], but reads the log again if a shard is missing. Another collection may
+    /// have removed its checkpoint meanwhile, which is no damage.
+    fn find_current(
+        objects: &Objects,
+        log: &mut Log,
+        oldest: u64,
+        listed: &[Listed],
+    ) -> Result<Self> {
+        let kept = |log: &Log| {
+            log.entries().map(|(number, _)| number).filter(|&n| n >= oldest).collect::<Vec<_>>()
+        };
+        for _ in 0..MAX_ATTEMPTS {
+            let damage = match unless_damaged(Self::find(objects, log, oldest, listed))? {
+                Ok(live) => return Ok(live),
+                Err(damage) => damage,
+            };
+            let previous = std::mem::replace(log, Log::read(objects)?);
+            if kept(&previous) == kept(log) {
+                return Err(damage);
+            }
+        }
+        // The log of a job that saves often may never stand still.
+        Self::find(objects, log, oldest, listed)
+    }
+
     fn find(objects: &Objects, log: &Log, oldest: u64, listed: &[Listed]) -> Result<Self> {
         for (_, entry) in log.entries().filter(|&(number, _)| number >= oldest) {
             entry.as_ref().map_err(Error::clone)?;

@@ -66,7 +66,10 @@ fn a_collection_frozen_at_any_stage_takes_nothing_from_later_saves() {
         |store| store.collect(2, |_, _| {}).unwrap(),
         // Step 1 again, so that chunks which were garbage are wanted once more.
         |folder| run_job(&folder.quick(), 1, &Options::default(), &[5, 1, 6]),
-        |folder, _, ()| assert_eq!(whole_steps(&folder.quick()), [1, 6]),
+        |folder, collected, ()| {
+            assert_eq!(collected.blocked_by, None);
+            assert_eq!(whole_steps(&folder.quick()), [1, 6]);
+        },
     );
     assert!(cases > 20);
 }
