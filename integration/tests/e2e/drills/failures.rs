@@ -1,6 +1,6 @@
 //! Jobs that do not survive, which a drill must say.
 
-use ringkeeper_integration::{Lab, wait_for};
+use ringkeeper_integration::{Lab, repository, wait_for};
 
 use super::{drill, faults};
 use crate::shell_job;
@@ -33,6 +33,22 @@ fn a_job_that_shows_no_progress_and_fails_soon_after_its_restart_fails() {
     let script = "mkdir once 2>/dev/null && exec sleep 600; sleep 1; exit 3";
     lab.write("job.toml", shell_job(1, script) + "restart.budget = 1");
     assert_eq!(drill(&lab, "job.toml --faults kill")["passed"], false);
+}
+
+#[test]
+fn a_job_that_first_shows_counters_after_its_restart_must_make_progress() {
+    let lab = Lab::new();
+    let page =
+        std::fs::read_to_string(repository("worker/python/hook/ringkeeper_hook/page.py")).unwrap();
+    lab.write("page.py", page);
+    let hang = "import os, page, time
+page.Page(os.environ['RINGKEEPER_PAGE']).count(page.COLLECTIVES, 1, 1, 1)
+time.sleep(600)";
+    lab.write("hang.py", hang);
+    let script = "mkdir once 2>/dev/null && exec sleep 600; exec python3 hang.py";
+    lab.write("job.toml", shell_job(1, script));
+    let report = drill(&lab, "job.toml --faults kill --patience 3s");
+    assert_eq!(faults(&report)[0]["problems"][0]["kind"], "hang", "{report:#}");
 }
 
 #[test]
