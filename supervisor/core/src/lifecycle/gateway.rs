@@ -72,10 +72,13 @@ impl Reconciler<'_> {
 
     /// Whether the gateway's node has come back without it.
     fn is_gateway_forgotten(&mut self, assigned: &Assignment) -> bool {
-        let is_forgotten =
-            self.nodes.has_forgotten(assigned, self.job.slot(Part::Gateway, assigned));
-        // If the ranks were lost with it, their incident tells of that.
-        if is_forgotten && self.job.phase == Phase::Running {
+        let is_lost = |part, it| self.nodes.has_forgotten(it, self.job.slot(part, it));
+        let is_forgotten = is_lost(Part::Gateway, assigned);
+        // If ranks were lost with it, their incident tells of that, though it may be yet to come.
+        if is_forgotten
+            && self.job.phase == Phase::Running
+            && !self.job.ranks().any(|(rank, it)| is_lost(Part::Rank(rank), it))
+        {
             let detail = "was gone when its node came back";
             let verdict = self.blame_gateway(assigned, None, Duration::ZERO, detail);
             self.record_gateway_failure(assigned, verdict, false);

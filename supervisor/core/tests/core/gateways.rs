@@ -87,6 +87,18 @@ fn gateways_that_cannot_start_are_one_incident_under_any_controller_and_move_no_
 }
 
 #[test]
+fn a_gateway_that_is_lost_with_its_machine_has_no_incident_of_its_own() {
+    let mut harness = started(2, "nodes = 2");
+    harness.kill_controller();
+    harness.reboot(0);
+    harness.unheard.insert(1);
+    harness.start_controller();
+    harness.heal();
+    harness.advance(1.0);
+    assert_eq!(harness.blames(), [(Kind::NodeLost, vec![0])]);
+}
+
+#[test]
 fn a_replacement_that_never_listens_is_replaced_in_turn() {
     let mut harness = started(1, "");
     gateway(&mut harness).exit = Some(exit(Ending::Signal(9), false));
