@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::waits::{Member, Wait, communicators, waiting_ranks};
-use super::{JobView, SeenRank, Verdict, departure, frozen, name_ranks, node};
+use super::{JobView, SeenRank, Verdict, departure, frozen, mismatch, name_ranks, node};
 use crate::signal::{CounterKind, CounterSource, Counters, Process};
 use crate::{Kind, Phase, Short};
 
@@ -162,7 +162,9 @@ fn deadlocked(view: &JobView) -> Option<Verdict> {
         return None;
     }
     let mut verdict = Verdict::new(Kind::JobStalled, still);
-    if let Some(seen) = awaited_sender(view, &communicators) {
+    if let Some(mismatch) = mismatch::by_notes(view, still) {
+        verdict = mismatch;
+    } else if let Some(seen) = awaited_sender(view, &communicators) {
         verdict.kind = Kind::RankStuck;
         let detail = format!("is the only rank that waited for no other for {}", Short(still));
         verdict.blame(view.culprit(seen), detail);

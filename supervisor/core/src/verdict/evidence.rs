@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::failure::label_errors;
 use super::ras::responds;
 use super::waits::waiting_ranks;
-use super::{JobView, SeenRank, Verdict, name_ranks};
+use super::{JobView, SeenRank, Verdict, name_ranks, notes};
 use crate::signal::{Ras, Suspect};
 use crate::{Kind, Rank};
 
@@ -23,12 +23,17 @@ pub(super) fn attach(view: &JobView, verdict: &mut Verdict) {
 }
 
 /// Adds a live rank's exception. An engine's worker lives on after one, while its peers wait for
-/// it.
+/// it, and a script may hang in its `finally` before Python has printed one.
 fn attach_errors(view: &JobView, verdict: &mut Verdict) {
     if let Some(seen) = view.known().find(|seen| seen.process.diagnosis.has_own_error) {
         verdict.evidence.push(format!("{} has logged an exception", view.culprit(seen)));
         verdict.evidence.extend(label_errors(&seen.process.diagnosis.errors));
     }
+    let is_blamed = |seen: &SeenRank| verdict.culprits.iter().any(|it| it.rank == Some(seen.rank));
+    let handled = view.known().filter(is_blamed).find_map(|seen| {
+        Some(format!("rank {} is handling {}", seen.rank, notes::exception(seen.process)?))
+    });
+    verdict.evidence.extend(handled);
 }
 
 fn attach_ras(view: &JobView, verdict: &mut Verdict) {

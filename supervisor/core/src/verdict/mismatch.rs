@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::collective::describe;
 use super::waits::{Member, communicators};
-use super::{JobView, SeenRank, Verdict, name_ranks};
+use super::{JobView, SeenRank, Verdict, name_ranks, notes};
 use crate::signal::Offer;
 use crate::{Kind, transport};
 
@@ -55,6 +55,21 @@ fn by_counters<'a>(view: &JobView<'a>, members: &[Member<'a>]) -> Option<Verdict
     let is_open_tie = verdict.culprits.len() == split.len() && split.len() < members.len();
     let wait = if is_open_tie { view.job.spec.timeouts.silent } else { VOTE_WINDOW };
     (split.len() == view.job.plan.assignments.len() || age >= wait).then_some(verdict)
+}
+
+/// Explains a deadlock of `age` by ranks that wait in different functions at the same place. The
+/// hook's counters do not say which function that is, but its notes do.
+pub(super) fn by_notes(view: &JobView, age: Duration) -> Option<Verdict> {
+    let mut by_place = BTreeMap::<&str, Vec<_>>::new();
+    for seen in view.known() {
+        for (place, function) in notes::awaited_collectives(seen.process) {
+            by_place.entry(place).or_default().push((seen, function));
+        }
+    }
+    let (place, split) =
+        by_place.into_iter().find(|(_, calls)| calls.iter().any(|(_, it)| *it != calls[0].1))?;
+    let claims = split.into_iter().map(|(seen, it)| (seen, format!("entered {it} as {place}")));
+    Some(blame_the_minority(view, claims, age))
 }
 
 /// Blames the rank that most complaints involve, for when the counters no longer show the mismatch.

@@ -14,6 +14,18 @@ pub(super) fn is_in_rendezvous(process: &Process) -> bool {
         && process.notes.iter().any(|it| it == IN_RENDEZVOUS)
 }
 
+/// The collectives in which the script waits, each as its place and its function, such as
+/// "collective 7 of gloo group 0" and "gloo:broadcast".
+pub(super) fn awaited_collectives(process: &Process) -> impl Iterator<Item = (&str, &str)> {
+    process.notes.iter().enumerate().filter_map(|(index, line)| {
+        let place = line.strip_prefix("waits in ")?;
+        let (number, _) = place.strip_prefix("collective ")?.split_once(' ')?;
+        let calls = process.notes[index + 1..].iter().map_while(|line| line.strip_prefix("  "));
+        let (_, call) = calls.filter_map(|it| it.split_once(": ")).find(|(it, _)| *it == number)?;
+        Some((place, call.split([' ', ',']).next()?))
+    })
+}
+
 /// The exception that the script is handling. Python prints it only once its `finally` has ended.
 pub(super) fn exception(process: &Process) -> Option<&str> {
     process.notes.iter().find_map(|line| line.strip_prefix(HANDLING))

@@ -138,3 +138,32 @@ fn ranks_whose_groups_the_hook_cannot_read_have_not_closed_them() {
     lose_a_peer(&mut harness, 2, HUNG_UP);
     assert_eq!(outcome(harness).0, [2]);
 }
+
+#[test]
+fn a_rank_that_leaves_its_peers_for_another_collective_is_a_mismatch() {
+    for (function, blame) in
+        [("broadcast", (Kind::Mismatch, vec![1])), ("all_reduce", (Kind::JobStalled, vec![]))]
+    {
+        let mut harness = training();
+        for (rank, function) in (0..).zip(["all_reduce", function, "all_reduce"]) {
+            harness.rank(rank).counters[1].entered = 10;
+            harness.rank(rank).notes = vec![
+                "waits in collective 10 of gloo group 0".into(),
+                "  9: gloo:all_reduce Float[1], finished".into(),
+                format!("  10: gloo:{function} Float[{rank}], waiting"),
+            ];
+        }
+        harness.advance(61.0);
+        assert_eq!(harness.blames(), [blame]);
+    }
+}
+
+#[test]
+fn a_rank_that_hangs_while_it_handles_an_exception_has_that_shown_first() {
+    let mut harness = training();
+    harness.rank(1).notes = vec!["is handling an exception: ValueError: bad batch".into()];
+    [0, 2].into_iter().for_each(|rank| harness.rank(rank).counters[1].entered += 1);
+    harness.advance(61.0);
+    assert_eq!(harness.blames(), [(Kind::RankStuck, vec![1])]);
+    assert_eq!(harness.last_incident().evidence[1], "rank 1 is handling ValueError: bad batch");
+}
