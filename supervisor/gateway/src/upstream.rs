@@ -175,7 +175,7 @@ impl Upstream {
         match engine.http() {
             // The cause may have outlived the restart, and the saved contexts may hold it too.
             Some(adapter) if follows_corruption => {
-                if let Some(garbage) = adapter.corruption.check(adapter).await {
+                if let Some(garbage) = adapter.corruption.check(adapter, &engine.activity).await {
                     return garbage;
                 }
             }

@@ -133,7 +133,7 @@ impl Engine {
         let Some(adapter) = self.http() else { return pending().await };
         tokio::select! {
             never = http::monitor(adapter, self, settings, report) => match never {},
-            garbage = adapter.corruption.watch(adapter) => garbage,
+            garbage = adapter.corruption.watch(adapter, &self.activity) => garbage,
         }
     }
 

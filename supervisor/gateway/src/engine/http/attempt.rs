@@ -133,7 +133,7 @@ impl Attempt<'_> {
     /// Waits for the check, and returns an error after which the answer is continued.
     async fn give_way(&self, repetition: &Repetition) -> EngineError {
         if let Some(repeated) = &repetition.current {
-            self.adapter.corruption.cleared(repeated).await;
+            self.adapter.corruption.cleared_or_overdue(repeated).await;
         }
         EngineError::Unavailable("the answer made room for a check of the engine".into())
     }

@@ -18,7 +18,7 @@ use super::repetition::{Loop, Repetition, WINDOW_TOKENS};
 use super::reply_stream::Reply;
 use super::{Adapter, within};
 use crate::api::Object;
-use crate::engine::{EngineError, Result};
+use crate::engine::{Activity, EngineError, Result};
 use crate::transcript::Choice;
 
 /// The questions. Each is shorter than a block of a prefix cache, so it is computed every time.
@@ -52,6 +52,8 @@ struct Checks {
     requested_at: Option<Instant>,
     /// When the last check that passed began.
     passed_at: Option<Instant>,
+    /// When the newest stretch of a client's answer without repetition began.
+    varied_at: Option<Instant>,
     /// Since when a check has been waiting for a token.
     waiting_since: Option<Instant>,
 }
@@ -87,7 +89,8 @@ impl CorruptionDetector {
 
     /// Takes note of a client's answer so far. One check clears a repetition, however long it is.
     pub(super) fn observe(&self, answer: &Repetition) {
-        if answer.has_varied {
+        if answer.varied_at > self.checks.borrow().varied_at {
+            self.checks.send_modify(|it| it.varied_at = it.varied_at.max(answer.varied_at));
             self.note_service();
         }
         if let Some(Loop { noticed_at, .. }) = answer.current {
@@ -113,26 +116,25 @@ impl CorruptionDetector {
             && checks.waiting_since.is_some_and(|since| since.elapsed() >= self.patience)
     }
 
-    /// Waits until a check has shown that a repetition is not the engine's fault.
-    pub(super) async fn cleared(&self, repeated: &Loop) {
-        let _ = self.checks.subscribe().wait_for(|it| self.has_cleared(it, repeated)).await;
-    }
-
-    /// Like [`Self::cleared`], but gives up if the engine is too busy for a check.
+    /// Waits until a repetition is known not to be the engine's fault. It gives up if the engine is
+    /// too busy for a check.
     pub(super) async fn cleared_or_overdue(&self, repeated: &Loop) {
-        let _ = timeout(self.patience, self.cleared(repeated)).await;
+        let mut checks = self.checks.subscribe();
+        let _ = timeout(self.patience, checks.wait_for(|it| self.has_cleared(it, repeated))).await;
     }
 
+    /// Whether the engine has given sound output since, to a check or to any client.
     fn has_cleared(&self, checks: &Checks, repeated: &Loop) -> bool {
-        self.healthy_answers.is_empty() || checks.passed_at >= Some(repeated.noticed_at)
+        self.healthy_answers.is_empty()
+            || checks.passed_at.max(checks.varied_at) >= Some(repeated.noticed_at)
     }
 
     /// Makes a check whenever one is requested, and returns once one has failed.
-    pub async fn watch(&self, adapter: &Adapter) -> Garbage {
+    pub async fn watch(&self, adapter: &Adapter, activity: &Activity) -> Garbage {
         let mut checks = self.checks.subscribe();
         loop {
             let _ = checks.wait_for(|it| it.requested_at > it.passed_at).await;
-            if let Some(garbage) = self.check(adapter).await {
+            if let Some(garbage) = self.check(adapter, activity).await {
                 return garbage;
             }
             sleep(CHECK_INTERVAL).await;
@@ -140,10 +142,12 @@ impl CorruptionDetector {
     }
 
     /// Asks the questions in turn, until one is answered without repetition.
-    pub async fn check(&self, adapter: &Adapter) -> Option<Garbage> {
+    pub async fn check(&self, adapter: &Adapter, activity: &Activity) -> Option<Garbage> {
         let (began, mut loops, mut evidence) = (Instant::now(), Vec::new(), Vec::new());
         for (prompt, healthy) in &self.healthy_answers {
-            let Some(repeated) = self.ask_until_answered(adapter, prompt).await else { break };
+            let Some(repeated) = self.ask_until_answered(adapter, activity, prompt).await else {
+                break;
+            };
             let garbage = repeated.describe();
             evidence.push(format!(
                 "after {prompt:?} it repeats {garbage}; while healthy, it said {healthy:?}"
@@ -159,11 +163,21 @@ impl CorruptionDetector {
     }
 
     /// An error is no verdict: other rules deal with an engine that is overloaded, dead or hung.
-    async fn ask_until_answered(&self, adapter: &Adapter, prompt: &str) -> Option<Loop> {
+    async fn ask_until_answered(
+        &self,
+        adapter: &Adapter,
+        activity: &Activity,
+        prompt: &str,
+    ) -> Option<Loop> {
         self.checks.send_modify(|it| it.waiting_since = Some(Instant::now()));
         let stop_waiting = || self.checks.send_modify(|it| it.waiting_since = None);
+        // A request may be queued behind these tokens, so its silence is no stall.
+        let on_token = || {
+            stop_waiting();
+            activity.note_progress();
+        };
         loop {
-            if let Ok((_, repeated)) = ask(adapter, prompt, stop_waiting).await {
+            if let Ok((_, repeated)) = ask(adapter, prompt, on_token).await {
                 stop_waiting();
                 return repeated;
             }
@@ -218,4 +232,28 @@ async fn ask(
         }
     };
     within(adapter.sample_timeout(), read).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::chunk::Delta;
+    use super::*;
+
+    #[test]
+    fn a_loop_need_not_make_room_while_another_answer_is_sound() {
+        let healthy = [("1, 2,".into(), "3".into())].into();
+        let detector = CorruptionDetector::new(healthy, Duration::ZERO);
+        let answer = |text: &str| {
+            let mut answer = Repetition::default();
+            answer.add(&Delta { text: text.into(), ..Delta::default() }, LONG_LOOP_TOKENS);
+            detector.observe(&answer);
+            answer.current
+        };
+        answer("It was the best of times");
+        let repeated = answer(&"!".repeat(256)).unwrap();
+        detector.checks.send_modify(|it| it.waiting_since = Some(Instant::now()));
+        assert!(detector.is_blocked_by(&repeated));
+        answer("It was the worst of times");
+        assert!(!detector.is_blocked_by(&repeated));
+    }
 }

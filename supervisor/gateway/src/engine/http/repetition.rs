@@ -19,10 +19,11 @@ const NO_TEXT: u8 = 0;
 pub struct Repetition {
     window: Vec<u8>,
     window_tokens: u32,
+    window_began: Option<Instant>,
     /// The repetition that the output was in at the end of the last window.
     pub current: Option<Loop>,
-    /// Whether a whole window has been without repetition.
-    pub has_varied: bool,
+    /// When the last whole window without repetition began.
+    pub varied_at: Option<Instant>,
 }
 
 /// A stretch of output that only repeats itself.
@@ -36,6 +37,7 @@ pub struct Loop {
 impl Repetition {
     /// Adds a chunk, by which the engine's count has grown by `tokens`.
     pub fn add(&mut self, delta: &Delta, tokens: u32) {
+        self.window_began.get_or_insert_with(Instant::now);
         let arguments = delta.calls.iter().filter_map(|call| call.function.arguments.as_ref());
         for text in [&delta.reasoning, &delta.text].into_iter().chain(arguments) {
             self.window.extend(text.as_bytes());
@@ -47,7 +49,8 @@ impl Repetition {
             self.window_tokens.saturating_add(tokens.max((!delta.is_empty()).into()));
         if self.window_tokens >= WINDOW_TOKENS {
             self.judge();
-            self.has_varied |= self.current.is_none();
+            let began = self.window_began.take();
+            self.varied_at = began.filter(|_| self.current.is_none()).or(self.varied_at);
         }
     }
 
