@@ -53,8 +53,8 @@ fn down_says_when_it_cannot_know_that_ranks_are_gone() {
     lab.run(["up", "--detach"]);
     let rank = lab.await_running_after(0).pids()[0];
     // A keeper that ran would continue its daemon.
-    freeze(parent(rank));
     freeze(daemons(lab.status()).unwrap()[1]);
+    freeze(parent(rank));
     lab.await_job("the node to be missed", |job| job.state == "waiting");
     assert!(lab.run(["down"]).stderr.contains("node n0 is not heard"));
     wait_for("the rank to end", || (!is_alive(rank)).then_some(()));

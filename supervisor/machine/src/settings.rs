@@ -63,7 +63,7 @@ pub enum SettingsError {
     /// The file cannot be parsed.
     #[error(
         "{path} is damaged: {source}\n\
-         Nothing was changed. Restore it, or move it away and join the cluster again."
+         Restore it, or move it away and join the cluster again."
     )]
     Damaged {
         /// The settings file.
