@@ -78,11 +78,14 @@ def check_part(name: str, folders: list[Path]) -> list[str]:
     print(
         "  " + ", ".join(f"{flaw}: {flaws[flaw]}" for flaw in [*NEVER, "late-verdict"])
     )
-    misses = check_growth(reports) + [flaw for flaw in NEVER if flaws[flaw]]
+    misses = [flaw for flaw in NEVER if flaws[flaw]]
+    # A storm replaces its daemons too often for a leak to show.
+    if name != "storm":
+        misses += check_growth(reports)
+    elif flaws["wrong-blame"]:
+        misses.append("wrong-blame")
     if sum(report["complete"] for report in reports) < len(folders) or not faults:
         misses.append("a drill did not run to its end")
-    if name == "storm" and flaws["wrong-blame"]:
-        misses.append("wrong-blame")
     if right < 0.99 * len(owed):
         misses.append("under 99% blamed rightly")
     if flaws["late-verdict"] > 0.01 * len(owed):

@@ -111,3 +111,13 @@ fn a_leader_without_etcd_is_replaced_and_the_ranks_beside_it_go_on() {
     // Had renewals of its lease slipped through the cut, the leader would have stayed.
     assert_ne!(site.machines[0].status().controller.unwrap().machine, "n0");
 }
+
+#[test]
+fn a_storm_kills_a_keeper_and_its_rank_is_named() {
+    let arguments = "--storm --count 1 --seed 4 --var silent=1m --var collective=2m";
+    let report = drill(&Lab::new(), arguments);
+    assert_passed(&report, &["kill recovered"]);
+    assert_eq!(report["notes"][0], "The storm's hits, 1 in all: kill keeper 1.");
+    let evidence = faults(&report)[0]["incidents"][0]["evidence"][0].as_str().unwrap();
+    assert!(evidence.contains("its keeper"), "{report:#}");
+}

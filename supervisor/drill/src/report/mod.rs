@@ -252,6 +252,6 @@ impl ReportBuilder {
     fn describe_hits(&self) -> Option<String> {
         let hits: Vec<_> = self.hits.iter().map(|(it, count)| format!("{it} {count}")).collect();
         let total: usize = self.hits.values().sum();
-        (total > 0).then(|| format!("The storm hit {total} processes: {}.", hits.join(", ")))
+        (total > 0).then(|| format!("The storm's hits, {total} in all: {}.", hits.join(", ")))
     }
 }

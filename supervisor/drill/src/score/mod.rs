@@ -183,10 +183,13 @@ pub(crate) fn is_moot(
 }
 
 /// Whether an incident is of a kind that the trial permits, and names only that kind's culprits.
+/// Their pids are not compared, since the other fault of a pair may have had them replaced.
 fn is_permitted(ObservedIncident { incident, .. }: &ObservedIncident, trial: &Trial) -> bool {
     let verdicts = trial.permitted.iter().filter(|it| it.allows_kind_of(incident));
     let targets: Vec<_> = verdicts.flat_map(|it| &it.culprits).collect();
-    let is_guilty = |culprit| targets.iter().any(|it| is_same(culprit, it));
+    let is_guilty = |culprit: &Culprit| {
+        targets.iter().any(|it| is_same(&Culprit { pid: it.pid, ..culprit.clone() }, it))
+    };
     !incident.culprits.is_empty() && incident.culprits.iter().all(is_guilty)
 }
 

@@ -193,6 +193,8 @@ fn a_frozen_daemon_excuses_the_loss_of_its_own_node_and_no_other_restart() {
     let mut trial = Trial { expected: Vec::new(), ..pair() };
     trial.tolerance.restart = false;
     lose_node(&mut trial);
+    incident(&mut trial).culprits[0].pid = Some(978);
+    assert_fails(trial.clone(), FalseRestart, |it| incident(it).culprits[0].rank = Some(0));
     assert_fails(trial.clone(), FalseRestart, |it| incident(it).culprits[0].node = "n0".into());
     assert_fails(trial.clone(), FalseRestart, |it| incident(it).kind = "link-down".into());
     assert_fails(trial, FalseRestart, |it| it.observed.incidents.clear());
