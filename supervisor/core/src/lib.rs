@@ -39,8 +39,8 @@ pub use members::Member;
 pub use offline_watchdog::{OfflineWatchdog, PeerHealth, RankHealth};
 pub use orders::{Launch, Orders, Ring, Route};
 pub use restart_budget::{
-    DEFAULT_RESTART_BUDGET, MAX_ALIKE_ATTEMPTS, RESTART_PROGRESS_MARGIN, START_COLLECTIVES, START_DURATION,
-    UNLIMITED_RESTART_BUDGET,
+    DEFAULT_RESTART_BUDGET, MAX_ALIKE_ATTEMPTS, RESTART_PROGRESS_MARGIN, START_COLLECTIVES,
+    START_DURATION, UNLIMITED_RESTART_BUDGET,
 };
 pub use start_phases::{PhaseTime, StartPhase, StartProgress, StartSignals};
 pub use status::{JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus, SignalSource};
