@@ -132,8 +132,11 @@ fn a_dead_child_in_an_adopted_container_is_blamed_for_its_peers_exit_and_leaves_
     kill(worker);
 
     assert_eq!(up.await_exit(), Some(1));
-    assert_eq!(lab.faults()[0].blame(), ("rank-exited", vec![(1, rank)]));
-    assert_eq!(children(&lab.faults()[0]), [(1, worker, "VLLM::Worker_TP1", Some(9))]);
+    let fault = lab.faults().remove(0);
+    assert_eq!(fault.blame(), ("rank-exited", vec![(1, rank)]));
+    // A daemon reads titles in the background, so one that has just started may have only the name.
+    let named = |title| children(&fault) == [(1, worker, title, Some(9))];
+    assert!(named("VLLM::Worker_TP1") || named("[VLLM::Worker_TP]"), "{fault:#?}");
     wait_for("the files to be removed", || memory.files().is_empty().then_some(()));
 }
 

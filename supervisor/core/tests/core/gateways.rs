@@ -94,6 +94,7 @@ fn a_gateway_that_is_lost_with_its_machine_has_no_incident_of_its_own() {
     harness.unheard.insert(1);
     harness.start_controller();
     harness.heal();
+    harness.report(1);
     harness.advance(1.0);
     assert_eq!(harness.blames(), [(Kind::NodeLost, vec![0])]);
 }
