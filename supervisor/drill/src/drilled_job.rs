@@ -79,8 +79,14 @@ impl DrilledJob {
         self.watchers.shutdown().await;
         let Receipt { run, existing } = self.receipt;
         let stop = async {
+            // A lone controller exits after its last job, so the run is followed from before.
+            let mut updates = client.follow(run);
+            let job = updates.until(|_| true).await?;
+            if job.has_ended() {
+                return Ok(job);
+            }
             client.stop(run, "it was interrupted").await?;
-            client.follow(run).until(Job::has_ended).await
+            updates.until(Job::has_ended).await
         };
         let is_done = existing
             || self.observer.read(|view| view.job.has_ended())
